@@ -1,0 +1,1 @@
+"""Benchmarks on emulated clusters. Run `python -m benchmarks --help` in the checkout."""

@@ -1,0 +1,55 @@
+"""The results file: one record a cell, each with the machine and versions that gave it."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+from benchmarks.link import ROOT
+
+PATH = ROOT / "benchmarks" / "results.json"
+FORMAT = 1
+_PACKAGES = {"bytesched", "torch", "transformers", "numpy", "mpi4py", "mpich", "openmpi"}
+
+
+def load(path: Path) -> dict[str, Any]:
+    """The records by key."""
+    return json.loads(path.read_text())["cells"] if path.exists() else {}
+
+
+def save(path: Path, key: str, record: dict[str, Any]) -> None:
+    """Add or replace one record. An interrupted call leaves the file as it was."""
+    cells = load(path) | {key: record | {"setup": _setup()}}
+    # A line a cell keeps the file short and its diffs readable.
+    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(cells[name])}" for name in sorted(cells))
+    draft = path.with_name(f"{path.name}.partial")
+    draft.write_text(f'{{"format": {FORMAT}, "cells": {{\n{lines}\n}}}}\n')
+    draft.replace(path)
+
+
+def disagreements(cells: dict[str, Any]) -> list[str]:
+    """The runs whose losses differed from their reference's."""
+    return [
+        f"{name} in {key}"
+        for key, record in cells.items()
+        for name, run in record.get("runs", {}).items()
+        if not run.get("agrees", True)
+    ]
+
+
+def _setup() -> dict[str, Any]:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    commit = subprocess.run(
+        ["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True
+    )
+    versions = {each.name: each.version for each in distributions() if each.name in _PACKAGES}
+    return {
+        "processor": processor[1] if processor else platform.machine(),
+        "cores": os.cpu_count(),
+        "versions": {"Python": platform.python_version()} | dict(sorted(versions.items())),
+        "commit": commit.stdout.strip(),
+    }
