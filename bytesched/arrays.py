@@ -1,0 +1,50 @@
+"""NumPy, CuPy and PyTorch arrays, seen as the arrays that transports take."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from bytesched.errors import UsageError
+
+
+def _is(value: Any, module: str, kind: str) -> bool:
+    """`isinstance`, without importing a framework that the script does not use."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
+
+
+def tensor_view(tensor: Any) -> np.ndarray:
+    """The memory of a dense CPU tensor that needs no gradient, as a NumPy array."""
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+    return np.asarray(tensor.numpy())
+
+
+def to_host(value: Any) -> np.ndarray:
+    """`value` as a NumPy array of numbers, sharing its memory where that is possible."""
+    if _is(value, "torch", "Tensor"):
+        return tensor_view(value.detach().to_dense().resolve_conj().resolve_neg().cpu())
+    array = np.asarray(value.get() if _is(value, "cupy", "ndarray") else value)
+    if array.dtype.kind not in "biufc" and array.dtype != ml_dtypes.bfloat16:
+        raise UsageError(
+            f"Expected an array of numbers, but got {type(value).__name__} of {array.dtype}. "
+            "Use broadcast_object for other values."
+        )
+    return array
+
+
+def like(array: np.ndarray, example: Any) -> Any:
+    """The NumPy `array` as the kind of array that `example` is, on the same device."""
+    if _is(example, "torch", "Tensor"):
+        torch = sys.modules["torch"]
+        if array.dtype == ml_dtypes.bfloat16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(example.device)
+        return torch.from_numpy(array).to(example.device)
+    if _is(example, "cupy", "ndarray"):
+        with example.device:
+            return sys.modules["cupy"].asarray(array)
+    if array.ndim == 0 and not isinstance(example, np.ndarray):
+        return array[()] if isinstance(example, np.generic) else array.item()
+    return array

@@ -1,0 +1,123 @@
+"""Lossless encodings of one partition.
+
+Each looks at the values of each message and either carries all their bits or declines. The note
+names those that were applied, so ranks need not agree, and no choice here can change a result.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+Steps = tuple[tuple[int, Any], ...]  # which encodings were applied, in order, with their details
+MIN_BYTES = 8 << 10
+SAMPLES = 64
+
+
+class Encoding(Protocol):
+    def encode(self, values: np.ndarray) -> tuple[Any, np.ndarray] | None:
+        """Details for `decode` and a smaller flat array, or None."""
+
+    def decode(self, details: Any, packed: np.ndarray, out: np.ndarray) -> None:
+        """Fill `out` with the values that gave `packed`."""
+
+
+def _sample(values: np.ndarray) -> np.ndarray:
+    # An odd stride does not keep to one column of a matrix.
+    return values[:: values.size // SAMPLES | 1]
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    return values.view(f"u{min(values.itemsize, 8)}")
+
+
+class Rows:
+    """Leaves out blocks of zeros, such as the rows of an embedding that the batch did not touch."""
+
+    BLOCK_BYTES = 256
+
+    def encode(self, values: np.ndarray) -> tuple[Any, np.ndarray] | None:
+        sample = _sample(_bits(values))
+        if np.count_nonzero(sample) > 0.7 * sample.size:
+            return None
+        blocks, tail = self._blocks(values)
+        kept = np.bitwise_or.reduce(blocks, axis=1) != 0
+        if np.count_nonzero(kept) > 0.75 * kept.size or kept.size > 1 << 20:
+            return None
+        packed = np.concatenate([blocks[kept].reshape(-1).view(values.dtype), tail])
+        return np.packbits(kept).tobytes(), packed
+
+    def decode(self, details: Any, packed: np.ndarray, out: np.ndarray) -> None:
+        blocks, tail = self._blocks(out)
+        kept = np.unpackbits(np.frombuffer(details, np.uint8), count=len(blocks)).view(bool)
+        packed_blocks, packed_tail = self._blocks(packed)
+        blocks.fill(0)
+        blocks[kept] = packed_blocks
+        tail[:] = packed_tail
+
+    def _blocks(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        whole = values.nbytes // self.BLOCK_BYTES * self.BLOCK_BYTES // values.itemsize
+        return values[:whole].view(np.uint64).reshape(-1, self.BLOCK_BYTES // 8), values[whole:]
+
+
+class Bfloat16:
+    """Sends the upper half of fp32 values whose lower half is zero, as autocast leaves them."""
+
+    def encode(self, values: np.ndarray) -> tuple[Any, np.ndarray] | None:
+        if not _ends_in_zeros(values, 0xFFFF):
+            return None
+        packed = np.empty(values.size, np.uint16)
+        np.right_shift(values.view(np.uint32), 16, out=packed, casting="unsafe")
+        return None, packed
+
+    def decode(self, details: Any, packed: np.ndarray, out: np.ndarray) -> None:
+        np.left_shift(packed, 16, out=out.view(np.uint32), dtype=np.uint32)
+
+
+class Float16:
+    """Sends fp32 values as fp16, where that gives back the same bits."""
+
+    def encode(self, values: np.ndarray) -> tuple[Any, np.ndarray] | None:
+        if not _ends_in_zeros(values, 0x1FFF):
+            return None
+        packed = values.astype(np.float16)
+        exact = np.array_equal(_bits(packed.astype(np.float32)), _bits(values))
+        return (None, packed) if exact else None
+
+    def decode(self, details: Any, packed: np.ndarray, out: np.ndarray) -> None:
+        out[:] = packed
+
+
+def _ends_in_zeros(values: np.ndarray, mask: int) -> bool:
+    if values.dtype != np.float32:
+        return False
+    bits = values.view(np.uint32)
+    return not (np.bitwise_or.reduce(_sample(bits)) & mask or np.bitwise_or.reduce(bits) & mask)
+
+
+ENCODINGS: tuple[Encoding, ...] = (Rows(), Bfloat16(), Float16())
+
+
+def encode(values: np.ndarray) -> tuple[Steps, np.ndarray]:
+    """Apply every encoding that can carry the values."""
+    steps = []
+    for index, encoding in enumerate(ENCODINGS):
+        if values.nbytes >= MIN_BYTES and (result := encoding.encode(values)) is not None:
+            details, values = result
+            dtype = None if values.dtype.kind == "V" else values.dtype.str
+            steps.append((index, (details, dtype, values.size)))
+    return tuple(steps), values
+
+
+def decode(steps: Steps, payload: np.ndarray, out: np.ndarray) -> None:
+    """Undo `steps` on the bytes in `payload`."""
+    packed = None
+    for depth in reversed(range(len(steps))):
+        index, (details, dtype, _) = steps[depth]
+        if packed is None:
+            packed = payload.view(dtype or out.dtype)
+        target = out
+        if depth:
+            _, (_, dtype, size) = steps[depth - 1]
+            target = np.empty(size, dtype or out.dtype)
+        ENCODINGS[index].decode(details, packed, target)
+        packed = target

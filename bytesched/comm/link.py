@@ -1,0 +1,201 @@
+"""Messages between ranks, over a private communicator. Only the progress thread calls this.
+
+A message is a small pickled note and, optionally, a payload. Notes to one peer are batched and
+arrive in order. A payload follows its note on a second tag; the receiver posts its receives in
+the order of the notes, which MPI's non-overtaking rule matches with the order of the sends.
+
+Payloads wait in the Core for credit, which comes back with the peer's receipt: a send completes
+as soon as it reaches the socket's buffer, where priority no longer applies. A peer takes every
+payload whether or not it has reached that point of the program, so credit cannot deadlock.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bytesched.comm.recorder import Recorder
+from bytesched.core import ByteTask, Core, CreditTuner, Event
+
+NOTE_TAG, PAYLOAD_TAG = 1, 2
+BATCH_BYTES = 256 << 10
+INLINE_BYTES = 4 << 10  # payloads up to this ride inside their note, and need no credit
+
+Note = tuple[Any, ...]  # its first field names its handler
+Packer = Callable[[], tuple[Note, np.ndarray | None]]
+# A handler takes the peer, the note and the payload's size. For a payload it returns the bytes to
+# fill and what to call when they are full.
+Landing = tuple[np.ndarray, Callable[[], None]]
+Handler = Callable[[int, Note, int], Landing | None]
+
+
+class Send(ByteTask):
+    """One message. `pack` runs when it is granted, so that few encoded copies exist at a time."""
+
+    def __init__(
+        self, parent: ByteTask, peer: int, nbytes: int, priority: float, pack: Packer
+    ) -> None:
+        super().__init__(parent.name, nbytes, priority, parent)
+        self.peer = peer
+        self.pack = pack
+        self.queued_s = time.perf_counter()
+
+
+class Link:
+    def __init__(self, mpi: Any, comm: Any, recorder: Recorder) -> None:
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self.tuner = CreditTuner()
+        self.fixed_credit_bytes: int | None = None
+        self.core: Core[Send] = Core(self.tuner.credit_bytes)
+        self.handlers: dict[str, Handler] = {"receipt": self._on_receipt}
+        self.plain_bytes = 0  # payloads before encoding
+        self.sent_bytes = 0  # and after
+        self.moved_s = time.perf_counter()  # when a transfer last made headway
+        self._mpi, self._comm, self._recorder = mpi, comm, recorder
+        self._outbox: defaultdict[int, list[tuple[Note, int, Any]]] = defaultdict(list)
+        self._payloads: list[tuple[Send, np.ndarray]] = []
+        self._unreceipted: dict[int, tuple[int, int, str, float, float]] = {}
+        self._tickets = 0
+        self._inbox = np.empty(BATCH_BYTES, np.uint8)
+        self._statuses = [mpi.Status()]
+        # Parallel lists. Entry 0 is the standing receive for notes. An action's partial holds the
+        # request's buffer, which MPI does not.
+        self._requests = [self._listen()]
+        self._actions: list[Callable[[], None]] = [lambda: None]
+
+    @property
+    def busy(self) -> bool:
+        return len(self._requests) > 1 or bool(self._unreceipted or self._outbox)
+
+    @property
+    def credit_bytes(self) -> int:
+        return self.fixed_credit_bytes or self.tuner.credit_bytes
+
+    def unresponsive(self) -> set[int]:
+        """The peers that owe a receipt."""
+        return {peer for peer, *_ in self._unreceipted.values()}
+
+    def tell(self, peer: int, note: Note) -> None:
+        self._outbox[peer].append((note, 0, None))
+
+    def send(self, task: Send) -> None:
+        if task.nbytes > INLINE_BYTES:
+            self.core.submit(task)
+        else:
+            task.advance(Event.READY)
+            task.advance(Event.GRANTED)
+            self._start(task)
+
+    def watch(self, request: Any, action: Callable[[], None]) -> None:
+        """Call `action` when `request` completes."""
+        self._requests.append(request)
+        self._actions.append(action)
+
+    def flush(self) -> None:
+        """Start what the credit allows, and send the notes that have gathered."""
+        self.core.credit_bytes = self.credit_bytes
+        while (task := self.core.grant()) is not None:
+            self.core.refund(task.nbytes - self._start(task))
+        while self._outbox:
+            self._send_notes(*self._outbox.popitem())
+        payloads, self._payloads = self._payloads, []
+        for task, payload in payloads:
+            request = self._comm.Isend(payload, task.peer, PAYLOAD_TAG)
+            self.watch(request, partial(self._on_sent, task, payload))
+
+    def poll(self) -> bool:
+        """Let MPI advance once, and act on what completed. Returns whether anything did."""
+        completed = self._mpi.Request.Testsome(self._requests, self._statuses)
+        if not completed:
+            return False
+        actions = []
+        for index, status in zip(completed, self._statuses, strict=False):
+            if index:
+                actions.append(self._actions[index])
+            else:
+                notes = pickle.loads(self._inbox[: status.Get_count()].data)
+                actions.append(partial(self._on_notes, status.source, notes))
+                self._requests[0] = self._listen()
+        for index in sorted(completed, reverse=True):
+            if index:
+                del self._requests[index], self._actions[index]
+        for action in actions:
+            action()
+        return True
+
+    def close(self) -> None:
+        self._requests[0].Cancel()
+        self._requests[0].Wait()
+
+    def _listen(self) -> Any:
+        return self._comm.Irecv(self._inbox, self._mpi.ANY_SOURCE, NOTE_TAG)
+
+    def _start(self, task: Send) -> int:
+        """Pack a granted task. Returns the bytes that stay in flight."""
+        note, values = task.pack()
+        nbytes = 0 if values is None else values.nbytes
+        self.plain_bytes += task.nbytes
+        self.sent_bytes += nbytes
+        if values is None or nbytes <= INLINE_BYTES:
+            data = None if values is None else values.tobytes()
+            self._outbox[task.peer].append((note, nbytes, data))
+            task.end()
+            return 0
+        self._tickets += 1
+        now_s = time.perf_counter()
+        self._unreceipted[self._tickets] = (task.peer, nbytes, task.name, task.queued_s, now_s)
+        self._outbox[task.peer].append((note, nbytes, self._tickets))
+        self._payloads.append((task, values.view(np.uint8)))
+        return nbytes
+
+    def _send_notes(self, peer: int, notes: list[tuple[Note, int, Any]]) -> None:
+        batch = pickle.dumps(notes, pickle.HIGHEST_PROTOCOL)
+        if len(batch) <= BATCH_BYTES:
+            self.watch(self._comm.Isend(batch, peer, NOTE_TAG), partial(_keep, batch))
+            return
+        assert len(notes) > 1, f"a {notes[0][0][0]} note of {len(batch)} bytes"
+        self._send_notes(peer, notes[: len(notes) // 2])
+        self._send_notes(peer, notes[len(notes) // 2 :])
+
+    def _on_notes(self, peer: int, notes: list[tuple[Note, int, Any]]) -> None:
+        for note, nbytes, ticket_or_data in notes:
+            landing = self.handlers[note[0]](peer, note, nbytes)
+            if landing is None:
+                continue
+            self.moved_s = time.perf_counter()
+            buffer, arrived = landing
+            if nbytes > INLINE_BYTES:
+                request = self._comm.Irecv(buffer, peer, PAYLOAD_TAG)
+                self.watch(request, partial(self._on_payload, peer, ticket_or_data, landing))
+                continue
+            if nbytes:
+                buffer[:] = np.frombuffer(ticket_or_data, np.uint8)
+            arrived()
+
+    def _on_payload(self, peer: int, ticket: int, landing: Landing) -> None:
+        self.moved_s = time.perf_counter()
+        self.tell(peer, ("receipt", ticket))
+        landing[1]()
+
+    def _on_sent(self, task: Send, payload: np.ndarray) -> None:
+        task.end()
+
+    def _on_receipt(self, peer: int, note: Note, _: int) -> None:
+        peer, nbytes, name, queued_s, sent_s = self._unreceipted.pop(note[1])
+        self.moved_s = now_s = time.perf_counter()
+        self.core.refund(nbytes)
+        self.tuner.observe(nbytes, sent_s, now_s, backlog=len(self.core) > 0)
+        if self._recorder.enabled:
+            self._recorder.emit("send", name, sent_s, now_s, peer, nbytes, queued_s)
+
+
+def _keep(buffer: object) -> None:
+    """Do nothing; as a partial, keep `buffer` alive."""

@@ -1,0 +1,159 @@
+"""The progress thread, which makes every MPI call, and the threads that wait for it.
+
+MPI's blocking calls spin a whole core and its non-blocking ones advance only while polled, so
+this thread polls in short bursts and sleeps in between. Waiting threads only sleep: a signal
+handler may interrupt one, and wait again, without breaking anything.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from bytesched.comm.link import Link
+
+E_ = os.environ.get
+IDLE_S = 0.02  # between polls when nothing is under way
+WAITING_S = float(E_("X_WAIT", 50e-6))  # the least, when a thread waits and its core is free
+COMPUTING_S = float(E_("X_COMP", 2e-3))  # and when polling takes the core from the model
+MAX_SLEEP_S = 0.01
+QUIET_POLLS = int(E_("X_QUIET", 3))
+BUSY_POLL_S = float(E_("X_BUSY", 6e-6))  # a poll that takes longer has moved bytes
+
+
+class Bell:
+    """A cheaper `threading.Event`, for one listener."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # already rung
+            self._lock.release()
+
+    def listen(self, timeout_s: float) -> None:
+        self._lock.acquire(timeout=timeout_s)
+
+
+class Waiters:
+    """The threads that are blocked on communication."""
+
+    def __init__(self) -> None:
+        self.failure: BaseException | None = None
+        self.progress_bell = Bell()
+        self.since_s = 0.0
+        self._bells: set[Bell] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._bells)
+
+    def wait_until(self, predicate: Callable[[], object]) -> None:
+        """Block until `predicate()` holds. It is tested whenever a transfer ends."""
+        if predicate():
+            return
+        bell = Bell()
+        self._bells.add(bell)
+        try:
+            self.since_s = time.perf_counter()
+            self.progress_bell.ring()
+            while not predicate():
+                if self.failure is not None:
+                    raise self.failure
+                bell.listen(0.25)  # Python runs signal handlers only between waits
+        finally:
+            self._bells.discard(bell)
+
+    def notify(self) -> None:
+        for bell in tuple(self._bells):
+            bell.ring()
+
+
+class Progress:
+    def __init__(
+        self,
+        link: Link,
+        waiters: Waiters,
+        tick: Callable[[float], bool],
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        """`tick` runs before each sleep with the time, and says whether any transfer is open."""
+        self._link, self._waiters, self._tick, self._fail = link, waiters, tick, fail
+        self._calls: deque[Callable[[], None]] = deque()
+        self._chores: deque[Iterator[None]] = deque()
+        self._triggers: list[tuple[Callable[[], bool], Callable[[], None]]] = []
+        self._dozing = True
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="bytesched-progress", daemon=True)
+        self._thread.start()
+
+    def call(self, action: Callable[[], None]) -> None:
+        """Run `action` on the progress thread, soon, after those given before it."""
+        self._calls.append(action)
+        if self._dozing:
+            self._waiters.progress_bell.ring()
+
+    def work(self, chore: Iterator[None]) -> None:
+        """Run a long computation on the progress thread, polling whenever it yields."""
+        self.call(lambda: self._chores.append(chore))
+
+    def once(self, condition: Callable[[], bool], action: Callable[[], None]) -> None:
+        """Run `action` on the progress thread when `condition`, tested between bursts, holds."""
+        self.call(lambda: self._triggers.append((condition, action)))
+
+    @property
+    def running(self) -> bool:
+        return self._thread.is_alive()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._waiters.progress_bell.ring()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            with np.errstate(all="ignore"):  # infinities and NaN are the user's to see
+                while not self._stopping:
+                    self._burst()
+                    self._rest()
+            self._link.close()
+        except BaseException as error:
+            self._fail(error)
+
+    def _burst(self) -> None:
+        link, clock = self._link, time.thread_time
+        quiet = 0
+        while quiet < QUIET_POLLS:
+            while self._calls:
+                self._calls.popleft()()
+                link.moved_s = time.perf_counter()
+            link.flush()
+            before_s = clock()
+            moved = link.poll() or clock() - before_s > BUSY_POLL_S
+            quiet = 0 if moved and self._link.busy else quiet + 1
+        link.flush()
+
+    def _rest(self) -> None:
+        for trigger in [trigger for trigger in self._triggers if trigger[0]()]:
+            self._triggers.remove(trigger)
+            self._calls.append(trigger[1])
+        if self._chores:
+            if next(self._chores[0], StopIteration) is StopIteration:
+                self._chores.popleft()
+            self._link.moved_s = time.perf_counter()
+            return
+        now_s = time.perf_counter()
+        active = self._tick(now_s) or self._link.busy or bool(self._triggers)
+        silence_s = now_s - max(self._link.moved_s, self._waiters.since_s)
+        least_s = WAITING_S if self._waiters else COMPUTING_S
+        # The longer nothing has moved, the less a late poll matters.
+        sleep_s = max(least_s, min(silence_s / 8, MAX_SLEEP_S)) if active else IDLE_S
+        self._dozing = sleep_s > COMPUTING_S
+        if not self._calls:
+            self._waiters.progress_bell.listen(sleep_s)

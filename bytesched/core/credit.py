@@ -1,0 +1,36 @@
+"""The automatic credit: enough to keep the link full, and little enough to keep priority."""
+
+MIN_CREDIT_BYTES = 2 << 20
+MAX_CREDIT_BYTES = 64 << 20
+QUEUE_S = 0.03
+
+
+class CreditTuner:
+    """Sets the credit to what the link delivers in `QUEUE_S` plus two round trips.
+
+    Bytes that were granted can no longer be overtaken, so that time is also how long an urgent
+    task may wait. Times are arguments: the simulation drives this with its own.
+    """
+
+    def __init__(self) -> None:
+        self.credit_bytes = MIN_CREDIT_BYTES
+        self.bytes_per_s = 0.0  # zero until the link has been the limit
+        self._round_trip_s = 1.0
+        self._since_s: float | None = None
+        self._delivered = 0
+
+    def observe(self, nbytes: int, sent_s: float, now_s: float, backlog: bool) -> None:
+        """Note a receipt. `backlog` says whether more tasks were waiting for credit."""
+        if self._since_s is None:
+            # The first of a burst had the link to itself.
+            self._round_trip_s = min(self._round_trip_s, now_s - sent_s)
+            self._since_s, self._delivered = sent_s, 0
+        self._delivered += nbytes
+        if self._delivered >= 2 * self.credit_bytes and now_s > self._since_s:
+            rate = self._delivered / (now_s - self._since_s)
+            self.bytes_per_s = (self.bytes_per_s + rate) / 2 if self.bytes_per_s else rate
+            wanted = int(self.bytes_per_s * (QUEUE_S + 2 * self._round_trip_s))
+            self.credit_bytes = max(MIN_CREDIT_BYTES, min(MAX_CREDIT_BYTES, wanted))
+            self._since_s, self._delivered = now_s, 0
+        if not backlog:
+            self._since_s = None
