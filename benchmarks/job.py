@@ -19,7 +19,7 @@ import torch.distributed as dist
 from benchmarks import link, results, timing
 from benchmarks.contenders import Training
 from benchmarks.models import WORKLOADS, gradient_bytes
-from benchmarks.plan import BUCKETS_MB, CONTENDERS, LOOPS, VARIANTS, Cell
+from benchmarks.plan import BUCKETS_MB, CONTENDERS, LOOPS, VARIANTS, Cell, Loop
 
 Record = dict[str, Any]
 
@@ -33,6 +33,7 @@ class Job:
         self._model = self._workload.model()
         self._show_stats = show_stats
         self._alone_by_loop: dict[str, Record] = {}
+        self._trials: dict[tuple[str, Loop], dict[int, float]] = {}
 
     def measure(self, cell: Cell) -> Record:
         if cell.memory:
@@ -43,6 +44,8 @@ class Job:
         if cell.loop not in self._alone_by_loop:
             self._alone_by_loop[cell.loop] = self._time("alone", cell)
         alone = self._alone_by_loop[cell.loop]
+        # Clipping and scaling come after DDP's communication, so their loops share one trial.
+        trial_key = (cell.link, dataclasses.replace(LOOPS[cell.loop], clip=None, scaler=False))
         if cell.load:
             size = gradient_bytes(self._model)
             rate_bps = link.rate_for_load(cell.load, size, cell.ranks, alone["step_s"])
@@ -55,7 +58,8 @@ class Job:
         names = sorted({*cell.contenders, *cell.secondary} - {"alone"}, key=order.index)
         trial_s = {}
         if cell.bucket_mb is None and {"ddp", "ddp-bf16", "zero"}.intersection(names):
-            trial_s = self._try_buckets(cell)
+            trial_s = self._trials.get(trial_key) or self._try_buckets(cell)
+            self._trials[trial_key] = trial_s
             cell = dataclasses.replace(cell, bucket_mb=min(trial_s, key=trial_s.__getitem__))
 
         runs = {"alone": alone}
@@ -90,9 +94,9 @@ class Job:
         """Train from the first weights and batch. The summary is the same on all ranks."""
         torch.compiler.reset()
         gc.collect()
-        # Peers do not adapt to the link, so they may warm up on a fast one, except for a last
-        # step that refills the link's queues. bytesched must settle at the real rate.
-        quick = 0 if name in VARIANTS else max(cell.warmup - 1, min(cell.warmup, DDP_SETUP_STEPS))
+        # Peers neither adapt to the link nor leave anything on it between steps, so they save time
+        # by warming up on an unshaped one. bytesched must settle at the real rate.
+        quick = 0 if name in VARIANTS else cell.warmup
         _set_rate(cell, None)
         training = self._start(name, cell, copy.deepcopy(self._model))
         for _ in range(quick):

@@ -14,7 +14,7 @@ def launch(module: str, *arguments: str, ranks: int, netlab: bool = True) -> int
 
     With `netlab`, each rank has a host of its own, and the links start unshaped.
     """
-    command = [str(Path(sys.executable).with_name("bytesched")), "run", "-np", str(ranks)]
+    command = [sys.executable, "-m", "bytesched", "run", "-np", str(ranks)]
     if netlab:
         command = on_cluster([*command, "-H", host_list(ranks)], ranks)
     command += [sys.executable, "-m", module, *arguments]

@@ -98,7 +98,7 @@ class _VGG16(nn.Module):
         for width, depth in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
             for _ in range(depth):
                 convolution = nn.Conv2d(channels, width, 3, padding=1)
-                nn.init.kaiming_normal_(convolution.weight, mode="fan_out")
+                nn.init.kaiming_normal_(convolution.weight)
                 self.layers.extend([convolution, nn.ReLU(inplace=True)])
                 channels = width
             self.layers.append(nn.MaxPool2d(2))

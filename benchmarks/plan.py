@@ -107,11 +107,16 @@ SUITE = [
     ),
     Cell("resnet50", 1.2, secondary=_PEERS),
     Cell("gpt2-tied", 1, secondary=_PEERS),
-    Cell("bert", 2.3, secondary=_PEERS),
+    Cell("bert", 2.3, secondary=_PEERS, trial_steps=1),
     Cell("gpt2-bf16", 2.5, secondary=(*_PEERS, "ddp-bf16", "no-encodings")),
-    Cell("vgg16", 2.7, secondary=_PEERS),
+    Cell("vgg16", 2.7, secondary=_PEERS, trial_steps=1),
 ]
-GRID = [Cell(cell.model, load) for cell in SUITE for load in (None, 1, 2.5)]
+# Where the link sets the pace, steps hardly vary, and one is enough to choose a bucket size by.
+GRID = [
+    Cell(cell.model, load, trial_steps=trial_steps)
+    for cell in SUITE
+    for load, trial_steps in ((None, 2), (1, 2), (2.5, 1))
+]
 
 SECTIONS = {
     "suite": SUITE,
