@@ -5,6 +5,7 @@ MPI, it would join the job as that rank a second time.
 """
 
 import atexit
+import glob
 import os
 import sys
 from types import ModuleType
@@ -13,9 +14,19 @@ from typing import NamedTuple
 from bytesched.errors import LaunchError
 
 # Variables that tune the MPI library. A value that the user has set wins.
-TRANSPORT_DEFAULTS: dict[str, str] = {}
+TRANSPORT_DEFAULTS = {
+    # UCX reads one segment a poll, and its own are 8 KiB.
+    "UCX_TCP_TX_SEG_SIZE": "256k",
+    "UCX_TCP_RX_SEG_SIZE": "256k",
+    # Over TCP, a rendezvous handshake queues behind data, twice. Credit does its job here.
+    "OMPI_MCA_btl_tcp_eager_limit": str(1100 << 10),
+    "OMPI_MCA_btl_tcp_max_send_size": str(1100 << 10),
+}
+if not glob.glob("/sys/class/infiniband/*"):  # where rendezvous is what makes RDMA zero-copy
+    TRANSPORT_DEFAULTS["UCX_RNDV_THRESH"] = "intra:auto,inter:inf"
 
 OWNER_VARIABLE = "_BYTESCHED_RANK_PID"  # the process that is the rank, as its children see it
+KEPT_VARIABLE = "_BYTESCHED_KEPT"  # set by `bytesched run`, where one rank's exit ends the job
 
 
 class Place(NamedTuple):

@@ -41,7 +41,7 @@ class Rows:
             return None
         blocks, tail = self._blocks(values)
         kept = np.bitwise_or.reduce(blocks, axis=1) != 0
-        if np.count_nonzero(kept) > 0.75 * kept.size or kept.size > 1 << 20:
+        if np.count_nonzero(kept) > 0.75 * kept.size:
             return None
         packed = np.concatenate([blocks[kept].reshape(-1).view(values.dtype), tail])
         return np.packbits(kept).tobytes(), packed

@@ -66,8 +66,9 @@ class Ending:
         for stream in (sys.stdout, sys.stderr):
             if stream is not None and not stream.closed:
                 stream.flush()
-        time.sleep(0.1)  # the launcher drops output that it has not forwarded yet
-        self._mpi.COMM_WORLD.Abort(status)
+        if "_BYTESCHED_KEPT" not in os.environ:  # `bytesched run` ends the other ranks itself
+            time.sleep(0.1)  # mpirun drops output that it has not forwarded yet
+            self._mpi.COMM_WORLD.Abort(status)
         os._exit(status)
 
     def _on_exception(

@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 import time
+import timeit
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
@@ -23,7 +24,7 @@ from bytesched.comm.pushpull import PushPull
 from bytesched.comm.recorder import Recorder
 from bytesched.comm.transfer import Gather, Plan, Reduction, Transfer
 from bytesched.comm.watchdog import Carrier, Watchdog
-from bytesched.core import Topology, cut, default_partition_bytes
+from bytesched.core import CreditTuner, Topology, cut, default_partition_bytes
 from bytesched.errors import UsageError
 from bytesched.settings import Settings
 
@@ -58,7 +59,8 @@ class World:
         self.local_size: int = host.size
         host.Free()
 
-        self.link = Link(mpi, self._comm, self.recorder)
+        round_trip_s = min(timeit.repeat(self._comm.Barrier, number=2, repeat=3))
+        self.link = Link(mpi, self._comm, self.recorder, CreditTuner(round_trip_s))
         self._waiters = Waiters()
         self._ending = Ending(mpi, self.rank, self.size, self.close)
         self._watchdog = Watchdog(self.link, settings.timeout, self._ending.doom)
@@ -148,6 +150,10 @@ class World:
         self._progress.once(quiet, lambda: link.watch(self._comm.Ibarrier(), last.release))
         last.wait()
         self._progress.stop()
+        if len(self.topology.hosts) > 1:
+            # Over TCP, MPICH's Finalize hangs if a peer answers its flush before finalising too.
+            self._comm.Barrier()
+            time.sleep(0.25)
 
     def _submit(self, transfer: Transfer, carrier: Starter) -> None:
         if os.getpid() != self._pid:

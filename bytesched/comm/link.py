@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import pickle
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,7 +24,6 @@ from bytesched.comm.recorder import Recorder
 from bytesched.core import ByteTask, Core, CreditTuner, Event
 
 NOTE_TAG, PAYLOAD_TAG = 1, 2
-BATCH_BYTES = 256 << 10
 INLINE_BYTES = 4 << 10  # payloads up to this ride inside their note, and need no credit
 
 Note = tuple[Any, ...]  # its first field names its handler
@@ -48,11 +47,11 @@ class Send(ByteTask):
 
 
 class Link:
-    def __init__(self, mpi: Any, comm: Any, recorder: Recorder) -> None:
+    def __init__(self, mpi: Any, comm: Any, recorder: Recorder, tuner: CreditTuner) -> None:
         self.rank: int = comm.rank
         self.size: int = comm.size
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self.tuner = CreditTuner()
+        self.tuner = tuner
         self.fixed_credit_bytes: int | None = None
         self.core: Core[Send] = Core(self.tuner.credit_bytes)
         self.handlers: dict[str, Handler] = {"receipt": self._on_receipt}
@@ -64,16 +63,15 @@ class Link:
         self._payloads: list[tuple[Send, np.ndarray]] = []
         self._unreceipted: dict[int, tuple[int, int, str, float, float]] = {}
         self._tickets = 0
-        self._inbox = np.empty(BATCH_BYTES, np.uint8)
-        self._statuses = [mpi.Status()]
-        # Parallel lists. Entry 0 is the standing receive for notes. An action's partial holds the
-        # request's buffer, which MPI does not.
-        self._requests = [self._listen()]
-        self._actions: list[Callable[[], None]] = [lambda: None]
+        self._status = mpi.Status()
+        self._batches: defaultdict[int, deque[list[Any]]] = defaultdict(deque)
+        # Parallel lists. An action's partial holds the request's buffer, which MPI does not.
+        self._requests: list[Any] = []
+        self._actions: list[Callable[[], None]] = []
 
     @property
     def busy(self) -> bool:
-        return len(self._requests) > 1 or bool(self._unreceipted or self._outbox)
+        return bool(self._requests or self._unreceipted or self._outbox)
 
     @property
     def credit_bytes(self) -> int:
@@ -105,7 +103,9 @@ class Link:
         while (task := self.core.grant()) is not None:
             self.core.refund(task.nbytes - self._start(task))
         while self._outbox:
-            self._send_notes(*self._outbox.popitem())
+            peer, notes = self._outbox.popitem()
+            batch = pickle.dumps(notes, pickle.HIGHEST_PROTOCOL)
+            self.watch(self._comm.Isend(batch, peer, NOTE_TAG), partial(_keep, batch))
         payloads, self._payloads = self._payloads, []
         for task, payload in payloads:
             request = self._comm.Isend(payload, task.peer, PAYLOAD_TAG)
@@ -113,30 +113,22 @@ class Link:
 
     def poll(self) -> bool:
         """Let MPI advance once, and act on what completed. Returns whether anything did."""
-        completed = self._mpi.Request.Testsome(self._requests, self._statuses)
+        # Not a standing receive: one from ANY_SOURCE can stay pending for ever under MPICH.
+        message = self._comm.Improbe(self._mpi.ANY_SOURCE, NOTE_TAG, self._status)
+        if message is not None:
+            peer, buffer = self._status.source, bytearray(self._status.Get_count())
+            self._batches[peer].append(batch := [buffer, False])
+            self.watch(message.Irecv(buffer), partial(self._on_batch, peer, batch))
+        completed = self._mpi.Request.Testsome(self._requests) if self._requests else None
         if not completed:
-            return False
-        actions = []
-        for index, status in zip(completed, self._statuses, strict=False):
-            if index:
-                actions.append(self._actions[index])
-            else:
-                notes = pickle.loads(self._inbox[: status.Get_count()].data)
-                actions.append(partial(self._on_notes, status.source, notes))
-                self._requests[0] = self._listen()
-        for index in sorted(completed, reverse=True):
-            if index:
-                del self._requests[index], self._actions[index]
+            return message is not None
+        completed.sort()
+        actions = [self._actions[index] for index in completed]
+        for index in reversed(completed):
+            del self._requests[index], self._actions[index]
         for action in actions:
             action()
         return True
-
-    def close(self) -> None:
-        self._requests[0].Cancel()
-        self._requests[0].Wait()
-
-    def _listen(self) -> Any:
-        return self._comm.Irecv(self._inbox, self._mpi.ANY_SOURCE, NOTE_TAG)
 
     def _start(self, task: Send) -> int:
         """Pack a granted task. Returns the bytes that stay in flight."""
@@ -156,14 +148,12 @@ class Link:
         self._payloads.append((task, values.view(np.uint8)))
         return nbytes
 
-    def _send_notes(self, peer: int, notes: list[tuple[Note, int, Any]]) -> None:
-        batch = pickle.dumps(notes, pickle.HIGHEST_PROTOCOL)
-        if len(batch) <= BATCH_BYTES:
-            self.watch(self._comm.Isend(batch, peer, NOTE_TAG), partial(_keep, batch))
-            return
-        assert len(notes) > 1, f"a {notes[0][0][0]} note of {len(batch)} bytes"
-        self._send_notes(peer, notes[: len(notes) // 2])
-        self._send_notes(peer, notes[len(notes) // 2 :])
+    def _on_batch(self, peer: int, batch: list[Any]) -> None:
+        """A short batch may complete before a long one that was sent first."""
+        batch[1] = True
+        batches = self._batches[peer]
+        while batches and batches[0][1]:
+            self._on_notes(peer, pickle.loads(batches.popleft()[0]))
 
     def _on_notes(self, peer: int, notes: list[tuple[Note, int, Any]]) -> None:
         for note, nbytes, ticket_or_data in notes:

@@ -122,7 +122,6 @@ class Progress:
                 while not self._stopping:
                     self._burst()
                     self._rest()
-            self._link.close()
         except BaseException as error:
             self._fail(error)
 

@@ -46,16 +46,13 @@ class Watchdog:
 
     def leave(self) -> None:
         """Tell the peers that this rank will submit nothing new."""
-        keys = list(self.open)
+        self.left[self._link.rank] = keys = set(self.open)
         for peer in self._link.peers:
-            for start in range(0, len(keys), 256):
-                self._link.tell(peer, ("leaving", keys[start : start + 256], False))
-            self._link.tell(peer, ("leaving", [], True))
-        self._on_leaving(self._link.rank, ("leaving", keys, True), 0)
+            self._link.tell(peer, ("leaving", keys))
 
     @property
     def all_left(self) -> bool:
-        return sum(None in keys for keys in self.left.values()) == self._link.size
+        return len(self.left) == self._link.size
 
     def tick(self, now_s: float) -> bool:
         """Warn or fail where due. Returns whether any transfer is open."""
@@ -85,7 +82,7 @@ class Watchdog:
             gone = [
                 peer
                 for peer in carrier.awaited(key)
-                if None in self.left.get(peer, ()) and key not in self.left[peer]
+                if peer in self.left and key not in self.left[peer]
             ]
             if gone:
                 error = PeerError(
@@ -115,10 +112,7 @@ class Watchdog:
         )
 
     def _on_leaving(self, peer: int, note: Note, _: int) -> None:
-        keys = self.left.setdefault(peer, set())
-        keys.update(note[1])
-        if note[2]:
-            keys.add(None)  # the list is complete
+        self.left[peer] = note[1]
 
     def _on_question(self, peer: int, note: Note, _: int) -> None:
         self._link.tell(peer, ("awaiting", self._awaited()))

@@ -12,18 +12,16 @@ class CreditTuner:
     task may wait. Times are arguments: the simulation drives this with its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, round_trip_s: float = 0.0) -> None:
         self.credit_bytes = MIN_CREDIT_BYTES
         self.bytes_per_s = 0.0  # zero until the link has been the limit
-        self._round_trip_s = 1.0
+        self._round_trip_s = round_trip_s
         self._since_s: float | None = None
         self._delivered = 0
 
     def observe(self, nbytes: int, sent_s: float, now_s: float, backlog: bool) -> None:
         """Note a receipt. `backlog` says whether more tasks were waiting for credit."""
         if self._since_s is None:
-            # The first of a burst had the link to itself.
-            self._round_trip_s = min(self._round_trip_s, now_s - sent_s)
             self._since_s, self._delivered = sent_s, 0
         self._delivered += nbytes
         if self._delivered >= 2 * self.credit_bytes and now_s > self._since_s:
