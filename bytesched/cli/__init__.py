@@ -14,6 +14,7 @@ from bytesched.errors import ByteschedError, UsageError
 
 COMMANDS = {
     "run": "start a training script on several ranks and hosts",
+    "doctor": "check MPI, hosts, GPUs and links, and say how to mend what is wrong",
 }
 
 

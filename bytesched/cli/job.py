@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import IO, Any
 
 from bytesched import settings
 from bytesched.cli import hosts, keeper, mpirun
@@ -153,14 +154,15 @@ def launch(
     args: argparse.Namespace,
     extra_env: Mapping[str, str] | None = None,
     until: Callable[[], bool] | None = None,
+    stdout: IO[Any] | None = None,
 ) -> int:
     """Run the job to its end and return its exit status. Call it from the main thread.
 
     `extra_env` wins over the options and the environment. `until` is called ten times a second;
-    once it is true, the ranks are killed and the status is 0.
+    once it is true, the ranks are killed and the status is 0. `stdout` is a file for their output.
     """
     job = plan(args, extra_env)
     _check_command(job)
     address = _own_address(job, args.interface)
     supervisor = Supervisor(job.ranks, address, args.tag_output, args.grace)
-    return supervisor.run(job.argv(address), job.environ, until)
+    return supervisor.run(job.argv(address), job.environ, until, stdout)

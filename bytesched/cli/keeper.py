@@ -168,13 +168,22 @@ def _watch(child: subprocess.Popen[bytes], channel: Channel, tag: bytes, signals
             return
 
 
-def _kill_group_after_exit() -> None:
-    """End what the rank left running. From a fork, so that this process keeps its exit status."""
+def _start_sweeper() -> int:
+    """Fork a process that kills this group once the keeper has gone, however it went."""
     gone, held = os.pipe()
-    if os.fork() == 0:
+    if (pid := os.fork()) == 0:
         os.close(held)
         os.read(gone, 1)
         os.killpg(0, signal.SIGKILL)
+    return pid
+
+
+def _sign_off_from_hydra() -> None:
+    """Finalize for a rank that did not, or Hydra kills the other keepers and blames signal 9."""
+    with contextlib.suppress(KeyError, OSError):
+        hydra = int(os.environ["PMI_FD"])
+        os.write(hydra, b"cmd=finalize\n")
+        select.select([hydra], [], [], 0.2)  # for its reply
 
 
 def _keep(command: list[str], channel: Channel) -> int:
@@ -195,14 +204,17 @@ def _keep(command: list[str], channel: Channel) -> int:
     # Signals from mpirun go to the whole group, so the rank has them already.
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
+    sweeper = _start_sweeper()
     # close_fds would cut the rank off from Hydra, which it reaches by an inherited socket.
     pipe = subprocess.PIPE
     child = subprocess.Popen(command, stdout=pipe, stderr=pipe, close_fds=False)
     for number in early_signals:
         child.send_signal(number)
     _watch(child, channel, f"[{os.environ['RANK']}] ".encode() if start["tag"] else b"", signals)
-    if child.returncode != 0:
-        _kill_group_after_exit()
+    if child.returncode == 0:  # what it left running may be finishing an upload
+        os.kill(sweeper, signal.SIGKILL)
+    else:
+        _sign_off_from_hydra()
     return shell_status(child.returncode)
 
 

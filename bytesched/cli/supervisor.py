@@ -15,9 +15,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 from bytesched.cli.keeper import CONTACT_VARIABLE, Channel, shell_status
+from bytesched.comm.bootstrap import KEPT_VARIABLE
 
 START_TIMEOUT_S = 120  # for every host to report
 LAST_WORDS_S = 1.0  # after a failure, for the other ranks to print their own
@@ -43,7 +44,11 @@ class Supervisor:
         self._saving_until = 0.0
 
     def run(
-        self, argv: list[str], environ: dict[str, str], until: Callable[[], bool] | None
+        self,
+        argv: list[str],
+        environ: dict[str, str],
+        until: Callable[[], bool] | None,
+        stdout: IO[Any] | None,
     ) -> int:
         """Start mpirun, block until the job has ended, and return its status."""
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -59,7 +64,10 @@ class Supervisor:
             contact = f"{self._address or bind_to} {listener.getsockname()[1]} {self._token}"
             # In its own session, so that a terminal's Ctrl-C reaches the ranks only through here.
             mpirun = subprocess.Popen(
-                argv, env={**environ, CONTACT_VARIABLE: contact}, start_new_session=True
+                argv,
+                env={**environ, CONTACT_VARIABLE: contact},
+                stdout=stdout,
+                start_new_session=True,
             )
             try:
                 self._watch(mpirun, listener, until)
@@ -119,6 +127,7 @@ class Supervisor:
     def _start_ranks(self) -> None:
         first = min(self._keepers.values(), key=lambda greeting: greeting["rank"])
         variables = {"MASTER_ADDR": first["address"], "MASTER_PORT": str(first["port"])}
+        variables[KEPT_VARIABLE] = "1"
         for channel in self._keepers:
             channel.send({"folder": os.getcwd(), "variables": variables, "tag": self._tag_output})
 

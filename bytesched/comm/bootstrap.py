@@ -49,6 +49,11 @@ _LAUNCHERS = {
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
 }
 
+_RELAUNCH = (
+    "Start the job with `bytesched run -np N python ...` (under Slurm, `srun --mpi=pmi2` works "
+    "too), or set MPI4PY_LIBMPI to the libmpi.so that goes with the launcher."
+)
+
 _started_in: int | None = None  # a pid: a forked child inherits it, and so knows that it is one
 
 
@@ -125,6 +130,13 @@ def _initialise() -> ModuleType:
             "MPI has been finalized. Remove the MPI.Finalize() call, or make it last."
         )
     if not mpi.Is_initialized():
+        # Such an MPICH would abort in Init, with no remedy.
+        build = mpi.Get_library_version().lower()
+        if "PMIX_RANK" in os.environ and "mpich configure" in build and "pmix" not in build:
+            raise LaunchError(
+                "a PMIx launcher (Open MPI's mpirun, or srun --mpi=pmix) started this rank, but "
+                f"the library is an MPICH without PMIx. {_RELAUNCH}"
+            )
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
         atexit.register(_finalise, mpi, os.getpid())
     return mpi
@@ -143,8 +155,7 @@ def _check(mpi: ModuleType) -> None:
         if place.size > size:
             raise LaunchError(
                 f"{launcher} started {place.size} ranks, but {mpi.get_vendor()[0]} sees {size}, "
-                f"so they would train apart. Start the job with `bytesched run -np {place.size} "
-                "python ...`, or set MPI4PY_LIBMPI to the libmpi.so that goes with the launcher."
+                f"so they would train apart. {_RELAUNCH}"
             )
     if mpi.Query_thread() < mpi.THREAD_MULTIPLE:
         raise LaunchError(
