@@ -69,7 +69,7 @@ class Job:
             run["limit_s"] = link.limit_s(alone["step_s"], run["step_bytes"], cell.rate_bps)
             if name != names[0]:
                 lossy = "ddp-bf16" in (name, names[0])
-                run["agrees"] = lossy or losses_agree(
+                run["agrees"] = lossy or results.losses_agree(
                     run["losses"], runs[names[0]]["losses"], alone["losses"]
                 )
             _say(_describe(name, run, runs.get("ddp")))
@@ -125,7 +125,7 @@ class Job:
             bare.step, whole_step, warmup=cell.warmup, steps=cell.steps
         )
         run = _summarise(second, wrapped.losses)
-        run["agrees"] = losses_agree(wrapped.losses, bare.losses, bare.losses)
+        run["agrees"] = results.losses_agree(wrapped.losses, bare.losses, bare.losses)
         overhead = timing.paired_ratio(second.times_s, first.times_s) - 1
         _say(f"{_describe(name, run)}  {overhead:+.1%} on the bare optimizer")
         return {"overhead": overhead, "runs": {"alone": _summarise(first, bare.losses), name: run}}
@@ -142,16 +142,6 @@ class Job:
 
     def _start(self, name: str, cell: Cell, model: torch.nn.Module) -> Training:
         return Training(name, self._workload, model, LOOPS[cell.loop], cell.bucket_mb)
-
-
-def losses_agree(losses: list[float], reference: list[float], alone: list[float]) -> bool:
-    """Whether `losses` are far nearer to `reference` than training with no averaging is.
-
-    A fixed tolerance would not do: on random data, a few wrong steps barely move the loss.
-    """
-    curves = torch.tensor(list(zip(losses, reference, alone, strict=False)), dtype=torch.float64)
-    error, _, unaveraged = (curves - curves[:, 1:2]).abs().mean(0).tolist()
-    return error <= 0.1 * unaveraged + 1e-6 * abs(reference[0])
 
 
 def _summarise(measured: timing.Timing, losses: list[float]) -> Record:

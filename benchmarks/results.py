@@ -1,6 +1,7 @@
 """The results file: one record a cell, each with the machine and versions that gave it."""
 
 import json
+import math
 import os
 import platform
 import re
@@ -29,6 +30,17 @@ def save(path: Path, key: str, record: dict[str, Any]) -> None:
     draft = path.with_name(f"{path.name}.partial")
     draft.write_text(f'{{"format": {FORMAT}, "cells": {{\n{lines}\n}}}}\n')
     draft.replace(path)
+
+
+def losses_agree(losses: list[float], reference: list[float], alone: list[float]) -> bool:
+    """Whether `losses` are far nearer to `reference` than training with no averaging is.
+
+    A fixed tolerance would not do: on random data, a few wrong steps barely move the loss.
+    """
+    steps = min(len(losses), len(reference), len(alone))
+    error = math.dist(losses[:steps], reference[:steps])
+    unaveraged = math.dist(alone[:steps], reference[:steps])
+    return error <= 0.1 * unaveraged + 1e-6 * math.hypot(*reference[:steps])
 
 
 def disagreements(cells: dict[str, Any]) -> list[str]:

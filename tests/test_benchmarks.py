@@ -1,0 +1,101 @@
+"""The benchmark runs and reports what it measured. No test looks at a speed."""
+
+import sys
+
+import pytest
+from ranks import ROOT, netlab_works, run_command
+
+from benchmarks import link, results, timing
+from benchmarks.plan import SUITE
+from benchmarks.publish import publish
+
+TINY_GRADIENT_BYTES = 1000 * (16 * 16 + 16) * 4
+
+
+def benchmark(*arguments):
+    return run_command([sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT)
+
+
+def test_a_cell_counts_bytes_and_compares_losses(tmp_path):
+    if not netlab_works():
+        pytest.skip("network namespaces are not allowed here")
+    output = tmp_path / "results.json"
+    results.save(output, "an earlier cell", {})
+    effort = ["--warmup", 2, "--steps", 2, "--trial-steps", 1]
+    done = benchmark("cell", "tiny", "--load", 1, "--loop", "clip", *effort, "--results", output)
+    assert done.returncode == 0, done.stderr
+
+    cells = results.load(output)
+    assert list(cells) == ["an earlier cell", "tiny, clip, np 2, load 1"]
+    record = cells["tiny, clip, np 2, load 1"]
+    alone, ddp, ours = (record["runs"][name] for name in ("alone", "ddp", "bytesched"))
+    assert 8 * TINY_GRADIENT_BYTES / record["rate_bps"] == pytest.approx(alone["step_s"])
+    assert ddp["step_bytes"] == pytest.approx(TINY_GRADIENT_BYTES, rel=0.2)
+    assert ours["losses"] == pytest.approx(ddp["losses"], rel=1e-5)
+    assert ours["agrees"]
+    assert not results.losses_agree(alone["losses"], ddp["losses"], alone["losses"])
+
+
+def test_link_rate_changes_both_directions_of_every_link():
+    if not netlab_works():
+        pytest.skip("network namespaces are not allowed here")
+    show = "for n in host0 host1 switch; do tc -n $n qdisc; done"
+    script = f"link-rate 7mbit; {show}; echo LIFTED; link-rate none; {show}"
+    done = run_command(link.on_cluster(["sh", "-ec", script], 2, 1e9))
+    shaped, lifted = done.stdout.split("LIFTED")
+    assert shaped.count("rate 7Mbit") == 4
+    assert "tbf" not in lifted
+
+
+@pytest.mark.parametrize("flag", [["--rate", "fast"], ["--steps", "0"], ["--contenders", "dpp"]])
+def test_a_bad_flag_is_named(flag):
+    done = benchmark("cell", "tiny", *flag)
+    assert done.returncode == 2
+    assert all(word in done.stderr.splitlines()[-1] for word in flag)
+
+
+def test_warm_up_is_neither_timed_nor_counted():
+    sent = []
+    sizes = iter([1000, 1000, 10, 20, 30])
+    measured = timing.time_steps(
+        lambda: sent.append(next(sizes)), warmup=2, steps=3, sent_bytes=lambda: sum(sent)
+    )
+    assert (len(measured.times_s), measured.step_bytes) == (3, 20)
+
+
+def test_losses_that_are_not_numbers_never_agree():
+    assert not results.losses_agree([1.0, float("nan")], [1.0, 0.9], [1.0, 0.8])
+
+
+def save_suite(path, step_s, agrees=True):
+    for cell, seconds in zip(SUITE, step_s, strict=True):
+        run = {"step_s": 2.0, "step_bytes": 4e7, "limit_s": 0.5, "steps": 10, "warmup": 5}
+        runs = dict.fromkeys(("alone", *cell.contenders, *cell.secondary), run)
+        runs["bytesched"] = run | {"step_s": seconds, "agrees": agrees}
+        results.save(path, cell.key, {"rate_bps": 3e8, "bucket_mb": 5, "runs": runs})
+
+
+def test_publishing_replaces_only_the_marked_tables(tmp_path):
+    page = tmp_path / "benchmarks.md"
+    page.write_text("Before\n<!-- results: headline -->\nSTALE\n<!-- end of results -->\nAfter\n")
+    save_suite(tmp_path / "results.json", [2, 2, 2, 0.5, 0.5, 0.5])
+    records = results.load(tmp_path / "results.json")
+
+    publish(records, tmp_path)
+    text = page.read_text()
+    before, _, headline, _, after, *rest = text.splitlines()
+    assert (before, after) == ("Before", "After")
+    assert "**2.00x**" in headline
+    assert any(row.startswith("| VGG-16 |") and "**4.00x**" in row for row in rest)
+    assert (tmp_path / "img" / "benchmark.png").read_bytes().startswith(b"\x89PNG")
+
+    publish(records, tmp_path)
+    assert page.read_text() == text
+
+
+def test_results_whose_losses_differ_are_not_published(tmp_path):
+    save_suite(tmp_path / "results.json", [1] * 6, agrees=False)
+    done = benchmark("publish", "--results", tmp_path / "results.json", "--docs", tmp_path / "docs")
+    assert done.returncode == 1
+    assert "bytesched in gpt2, plain" in done.stderr
+    assert not (tmp_path / "docs").exists()
