@@ -166,6 +166,6 @@ WORKLOADS = {
     "gpt2-tied": _language_model(16384),
     "bert": Workload(_bert, _labelled_text, _ADAMW, lambda model: model.bert.encoder.layer),
     "gpt2-bf16": _language_model(256, autocast=True),
-    "vgg16": Workload(_VGG16, partial(_images, 2), _SGD, _weighted_layers),
+    "vgg16": Workload(_VGG16, partial(_images, 2), partial(_SGD, lr=1e-4), _weighted_layers),
     "tiny": Workload(_Tiny, _features, _SGD, _weighted_layers),
 }
