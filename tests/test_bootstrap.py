@@ -14,14 +14,13 @@ print("size", MPI.COMM_WORLD.size, MPI.Query_thread() == MPI.THREAD_MULTIPLE)
 """
 CHILDREN = """
 import multiprocessing, os, subprocess, sys
-from bytesched.comm import bootstrap
-from bytesched.errors import LaunchError
+import bytesched.lineage
 
 def child():
     try:
-        bootstrap.start_mpi()
-    except LaunchError:
-        print("child of", *bootstrap.parent_place(), flush=True)
+        bytesched.barrier()
+    except bytesched.ByteschedError:
+        print("child of", bytesched.rank(), bytesched.size(), bytesched.local_rank(), flush=True)
 
 def start_children():
     for method in ("fork", "spawn"):
@@ -40,9 +39,9 @@ if sys.argv[1:]:
 elif __name__ == "__main__":
     if "RANK" in os.environ:
         start_children()
-    comm = bootstrap.start_mpi().COMM_WORLD
+    bytesched.init()
     start_children()
-    print("sum", comm.allreduce(1))
+    print("size", bytesched.broadcast_object(bytesched.size()))
 """
 
 
@@ -69,8 +68,8 @@ def test_plain_mpirun_works(tmp_path):
 @pytest.mark.parametrize(
     ("np", "expected"),
     [
-        (None, ["child of 0 1 0"] * 3 + ["sum 1"]),
-        (2, ["child of 0 2 0"] * 8 + ["child of 1 2 1"] * 8 + ["sum 2"] * 2),
+        (None, ["child of 0 1 0"] * 3 + ["size 1"]),
+        (2, ["child of 0 2 0"] * 8 + ["child of 1 2 1"] * 8 + ["size 2"] * 2),
     ],
 )
 def test_children_know_their_parents_place_and_never_start_mpi(np, expected):

@@ -14,8 +14,8 @@ from typing import IO, Any
 from bytesched import settings
 from bytesched.cli import hosts, keeper, mpirun
 from bytesched.cli.supervisor import Supervisor
-from bytesched.comm.bootstrap import OWNER_VARIABLE, TRANSPORT_DEFAULTS
 from bytesched.errors import UsageError
+from bytesched.lineage import OWNER_VARIABLE
 
 # Inside an allocation, mpirun takes the hosts from the batch system.
 _ALLOCATIONS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE")
@@ -88,7 +88,6 @@ def _environ(args: argparse.Namespace, extra: Mapping[str, str]) -> dict[str, st
             raise UsageError(f"timeline {str(timeline)!r}: not a file in a folder that exists")
     return {
         "PYTHONUNBUFFERED": "1",
-        **TRANSPORT_DEFAULTS,
         **{name: value for name, value in given.items() if not name.startswith(_DROPPED)},
         **settings.to_environment(values),
         **mpirun.interface_variables(args.interface),

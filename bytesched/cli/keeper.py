@@ -15,6 +15,7 @@ import contextlib
 import json
 import os
 import re
+import runpy
 import select
 import shlex
 import signal
@@ -226,6 +227,7 @@ def shell_status(returncode: int) -> int:
 def main() -> int:
     command = shlex.split(sys.argv[1])
     _set_rank_variables()
+    runpy.run_path(str(Path(__file__).parents[1] / "comm" / "defaults.py"))["apply"]()
     try:
         if CONTACT_VARIABLE not in os.environ:  # the line from --dry-run, run by hand
             os.execvp(command[0], command)

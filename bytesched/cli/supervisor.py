@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from bytesched.cli.keeper import CONTACT_VARIABLE, Channel, shell_status
-from bytesched.comm.bootstrap import KEPT_VARIABLE
+from bytesched.lineage import KEPT_VARIABLE
 
 START_TIMEOUT_S = 120  # for every host to report
 LAST_WORDS_S = 1.0  # after a failure, for the other ranks to print their own
@@ -98,8 +98,8 @@ class Supervisor:
                 self._end(
                     1,
                     0,
-                    f"only {len(self._keepers)} of {self._ranks} ranks could be started. Each host "
-                    f"needs ssh without a password, {sys.executable}, and a route back to this one.",
+                    f"only {len(self._keepers)} of {self._ranks} ranks started. Each host needs "
+                    f"ssh without a password, {sys.executable}, and a route back to this one.",
                 )
             if gone:
                 return

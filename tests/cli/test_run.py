@@ -10,10 +10,12 @@ import pytest
 from ranks import BYTESCHED, run_command, run_script
 
 from bytesched.cli import hosts, job, keeper, main
+from bytesched.comm.defaults import TRANSPORT_DEFAULTS
 
 AWKWARD = "a b 'c' \"d\" $HOME `id` ; , = \\ é\nnext"
 REPORT = """
 import json, os, socket, sys
+env = dict(os.environ)
 from bytesched import settings
 from bytesched.comm.bootstrap import start_mpi
 comm = start_mpi().COMM_WORLD
@@ -22,7 +24,7 @@ server = socket.create_server(("", master[1])) if comm.rank == 0 else None
 comm.barrier()
 socket.create_connection(master).close()
 everything = comm.gather(dict(
-    env=dict(os.environ), argv=sys.argv[1:], cwd=os.getcwd(), prefix=sys.prefix,
+    env=env, argv=sys.argv[1:], cwd=os.getcwd(), prefix=sys.prefix,
     host=socket.gethostname(), cpus=len(os.sched_getaffinity(0)), settings=vars(settings.resolve()),
 ))
 if comm.rank == 0:
@@ -71,6 +73,7 @@ def test_ranks_get_the_launchers_world_unchanged(lab, tmp_path):
     for rank in ranks:
         assert (rank["argv"], rank["env"]["AWKWARD"]) == (arguments, AWKWARD)
         assert (rank["cwd"], rank["prefix"]) == (str(folder), sys.prefix)
+        assert rank["env"].keys() >= TRANSPORT_DEFAULTS.keys()
         assert "BYTESCHED_CONFIG" not in rank["env"]
         expected = {"partition": 1024, "op": "allreduce", "credit": 2048}
         assert rank["settings"].items() >= {**expected, "timeline": str(folder / "t.json")}.items()
@@ -105,8 +108,8 @@ def test_until_ends_a_job_with_status_0(tmp_path):
     assert flag.exists()
 
 
-def test_launcher_does_not_import_torch_or_mpi():
-    source = "import sys, bytesched.cli.run; print({'torch', 'mpi4py.MPI'} & set(sys.modules))"
+def test_launcher_does_not_import_what_is_slow():
+    source = "import sys, bytesched.cli.run; print({'torch', 'numpy', 'mpi4py'} & set(sys.modules))"
     assert run_script(source, None).stdout == "set()\n"
 
 
