@@ -90,6 +90,8 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as entries:
                 contents = json.loads(entries["index"].tobytes(), object_hook=resolve)
             newer = contents["format"] > FORMAT
+            if not newer and contents.keys() != {"format", "parameters", "optimizer"}:
+                raise ValueError("its index is incomplete")
         except (ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as e:
             raise UsageError(f"{path} is damaged, or is not a bytesched checkpoint ({e}).") from e
     if newer:

@@ -21,7 +21,7 @@ from bytesched.settings import resolve
 class ScheduledOptimizer:
     """Wraps an optimizer, so that every `backward()` leaves gradients averaged over the ranks.
 
-    All ranks make one at the same point, and take rank 0's parameters and optimizer state.
+    All ranks make one at the same point, and take rank 0's parameters, options and state.
     Keywords are settings. Every attribute of the wrapped optimizer can be read and set here.
     """
 
@@ -95,8 +95,7 @@ class ScheduledOptimizer:
         copies = [collectives.broadcast_async(p.wait_to_read()) for p in parameters]
         for parameter in parameters:
             parameter.assign(copies.pop(0).wait())
-        state = collectives.broadcast_object(self.optimizer.state_dict())
-        self.optimizer.load_state_dict({**state, "options": self.optimizer.options()})
+        self.optimizer.load_state_dict(collectives.broadcast_object(self.optimizer.state_dict()))
 
     def _trace(self, group: Group) -> None:
         """While the job is recorded, tell it of each update, and of each bucket's next use."""
