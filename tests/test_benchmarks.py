@@ -1,5 +1,6 @@
 """The benchmark runs and reports what it measured. No test looks at a speed."""
 
+import os
 import sys
 
 import pytest
@@ -10,15 +11,15 @@ from benchmarks.plan import SUITE
 from benchmarks.publish import publish
 
 TINY_GRADIENT_BYTES = 1000 * (16 * 16 + 16) * 4
+needs_netlab = pytest.mark.skipif(not netlab_works(), reason="needs network namespaces")
 
 
 def benchmark(*arguments):
     return run_command([sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT)
 
 
+@needs_netlab
 def test_a_cell_counts_bytes_and_compares_losses(tmp_path):
-    if not netlab_works():
-        pytest.skip("network namespaces are not allowed here")
     output = tmp_path / "results.json"
     results.save(output, "an earlier cell", {})
     effort = ["--warmup", 2, "--steps", 2, "--trial-steps", 1]
@@ -36,15 +37,23 @@ def test_a_cell_counts_bytes_and_compares_losses(tmp_path):
     assert not results.losses_agree(alone["losses"], ddp["losses"], alone["losses"])
 
 
+@needs_netlab
 def test_link_rate_changes_both_directions_of_every_link():
-    if not netlab_works():
-        pytest.skip("network namespaces are not allowed here")
     show = "for n in host0 host1 switch; do tc -n $n qdisc; done"
     script = f"link-rate 7mbit; {show}; echo LIFTED; link-rate none; {show}"
     done = run_command(link.on_cluster(["sh", "-ec", script], 2, 1e9))
     shaped, lifted = done.stdout.split("LIFTED")
     assert shaped.count("rate 7Mbit") == 4
     assert "tbf" not in lifted
+
+
+@needs_netlab
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_single_threaded_hosts_get_cores_of_their_own():
+    show = "grep Cpus_allowed_list /proc/self/status"
+    command = link.on_cluster(["sh", "-ec", f"{show}; ssh host1 {show}"], 2)
+    first, second = run_command(command, env={"OMP_NUM_THREADS": 1}).stdout.splitlines()
+    assert first != second
 
 
 @pytest.mark.parametrize("flag", [["--rate", "fast"], ["--steps", "0"], ["--contenders", "dpp"]])
