@@ -5,12 +5,15 @@ MPI, it would join the job as that rank a second time. Importing this module cla
 children may be started before MPI is.
 """
 
+import contextlib
 import os
 import sys
 from typing import NamedTuple
 
 OWNER_VARIABLE = "_BYTESCHED_RANK_PID"  # the process that is the rank, as its children see it
-KEPT_VARIABLE = "_BYTESCHED_KEPT"  # set by `bytesched run`, where one rank's exit ends the job
+# Set under `bytesched run`, where one rank's exit ends the job: "FD INODE" of its keeper's pipe.
+KEPT_VARIABLE = "_BYTESCHED_KEPT"
+JOINED, LEFT = "J", "L"
 
 
 class Place(NamedTuple):
@@ -64,6 +67,14 @@ def parent_place() -> Place | None:
         return places[0] if owned_by_other or _is_worker() else None
     # With no launcher, a separate program that the script starts is free to be a job of its own.
     return Place(0, 1, 0) if _started_in or (owned_by_other and _is_worker()) else None
+
+
+def tell_keeper(notice: str) -> None:
+    """Say JOINED or LEFT, so that `bytesched run` knows when a rank waits for one that has gone."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        pipe, inode = map(int, os.environ[KEPT_VARIABLE].split())
+        if os.fstat(pipe).st_ino == inode:  # a wrapper may have closed it, and the number be reused
+            os.write(pipe, notice.encode())
 
 
 def mark_started() -> None:

@@ -4,8 +4,8 @@ Left to themselves, MPI launchers kill every rank as soon as one exits, and Open
 second after SIGTERM: neither leaves time to save. So mpirun sees only keepers, and a keeper stays
 until the supervisor hangs up, which also happens if the supervisor dies.
 
-The conversation is in lines of JSON. The keeper sends a greeting, and later its rank's exit status;
-the supervisor sends what is needed to start, and later signal numbers.
+The conversation is in lines of JSON. The keeper sends a greeting, then its rank's notices and exit
+status; the supervisor sends what is needed to start, then signal numbers.
 
 This file is run as a script with `python -I -S`, to start quickly: it imports only the standard
 library.
@@ -152,7 +152,10 @@ def _watch(child: subprocess.Popen[bytes], channel: Channel, tag: bytes, signals
             elif relay in ready and not relay.copy():
                 relays.remove(relay)
         if signals in ready:
-            ended_by_mpirun |= signal.SIGTERM in os.read(signals, 256)
+            events = os.read(signals, 256)  # signal numbers, and letters from the rank
+            ended_by_mpirun |= signal.SIGTERM in events
+            for notice in re.findall(rb"[A-Z]", events):
+                channel.send({"notice": notice.decode()})
         if channel in ready:
             messages = channel.receive()
             connected = messages is not None
@@ -202,6 +205,8 @@ def _keep(command: list[str], channel: Channel) -> int:
     signals, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
+    os.set_inheritable(wakeup, True)
+    os.environ[start["pipe_variable"]] = f"{wakeup} {os.fstat(wakeup).st_ino}"
     # Signals from mpirun go to the whole group, so the rank has them already.
     for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
@@ -214,8 +219,7 @@ def _keep(command: list[str], channel: Channel) -> int:
     _watch(child, channel, f"[{os.environ['RANK']}] ".encode() if start["tag"] else b"", signals)
     if child.returncode == 0:  # what it left running may be finishing an upload
         os.kill(sweeper, signal.SIGKILL)
-    else:
-        _sign_off_from_hydra()
+    _sign_off_from_hydra()
     return shell_status(child.returncode)
 
 

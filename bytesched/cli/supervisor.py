@@ -18,10 +18,11 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from bytesched.cli.keeper import CONTACT_VARIABLE, Channel, shell_status
-from bytesched.lineage import KEPT_VARIABLE
+from bytesched.lineage import JOINED, KEPT_VARIABLE, LEFT
 
 START_TIMEOUT_S = 120  # for every host to report
 LAST_WORDS_S = 1.0  # after a failure, for the other ranks to print their own
+DESERTED_S = 2.5  # after a rank has gone without leaving MPI, for the others to end too
 INTERRUPT_S = 2.5  # after Ctrl-C, for `finally` blocks
 MPIRUN_EXIT_S = 1.5  # after a failure, for mpirun to pass on the last output
 POLL_S = 0.1
@@ -35,13 +36,14 @@ class Supervisor:
         self._tag_output, self._grace_s = tag_output, grace_s
         self._token = secrets.token_hex(16)
         self._selector = selectors.DefaultSelector()
-        self._keepers: dict[Channel, dict[str, Any]] = {}  # with their greetings
+        self._keepers: dict[Channel, dict[str, Any]] = {}  # with all that each has said
         self._finished = 0
         self._signals: list[int] = []
         self._status: int | None = None  # set by whatever first ends the job early
         self._verdict = ""
         self._end_at = math.inf
         self._saving_until = 0.0
+        self._deserted_at = math.inf
 
     def run(
         self,
@@ -75,7 +77,10 @@ class Supervisor:
                 self._hang_up(mpirun)
         if self._verdict:
             print(f"bytesched: {self._verdict}", file=sys.stderr)
-        return shell_status(mpirun.returncode) if self._status is None else self._status
+        if self._status is not None:
+            return self._status
+        succeeded = sum(rank.get("status") == 0 for rank in self._keepers.values())
+        return 0 if succeeded == self._ranks else shell_status(mpirun.returncode) or 1
 
     def _watch(
         self,
@@ -101,6 +106,7 @@ class Supervisor:
                     f"only {len(self._keepers)} of {self._ranks} ranks started. Each host needs "
                     f"ssh without a password, {sys.executable}, and a route back to this one.",
                 )
+            self._check_for_deserter()
             if gone:
                 return
             if until is not None and until():
@@ -113,7 +119,9 @@ class Supervisor:
         messages = channel.receive()
         for message in messages or ():
             if channel in self._keepers:
-                self._rank_ended(self._keepers[channel], message["status"], message["by_mpirun"])
+                self._keepers[channel].update(message)
+                if "status" in message:
+                    self._rank_ended(self._keepers[channel])
             elif isinstance(message, dict) and message.get("token") == self._token:
                 self._keepers[channel] = {**message, "address": channel.connection.getpeername()[0]}
                 if self._started():
@@ -127,20 +135,30 @@ class Supervisor:
     def _start_ranks(self) -> None:
         first = min(self._keepers.values(), key=lambda greeting: greeting["rank"])
         variables = {"MASTER_ADDR": first["address"], "MASTER_PORT": str(first["port"])}
-        variables[KEPT_VARIABLE] = "1"
+        start = {"folder": os.getcwd(), "variables": variables, "tag": self._tag_output}
         for channel in self._keepers:
-            channel.send({"folder": os.getcwd(), "variables": variables, "tag": self._tag_output})
+            channel.send({**start, "pipe_variable": KEPT_VARIABLE})
 
-    def _rank_ended(self, greeting: dict[str, Any], returncode: int, by_mpirun: bool) -> None:
+    def _rank_ended(self, rank: dict[str, Any]) -> None:
         self._finished += 1
-        if returncode == 0 or by_mpirun:
+        if (returncode := rank["status"]) == 0 or rank["by_mpirun"]:
             return
         how = f"exited with status {returncode}"
         if returncode < 0:
             how = f"was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
         wait_s = max(LAST_WORDS_S, self._saving_until - time.monotonic())
-        verdict = f"rank {greeting['rank']} on {greeting['host']} {how}"
+        verdict = f"rank {rank['rank']} on {rank['host']} {how}"
         self._end(shell_status(returncode), wait_s, verdict)
+
+    def _check_for_deserter(self) -> None:
+        """A rank that exits with 0 before MPI starts, or by `os._exit`, tells its peers nothing."""
+        ranks = self._keepers.values()
+        gone = [rank for rank in ranks if rank.get("status") == 0 and rank.get("notice") != LEFT]
+        if gone and any("status" not in rank and rank.get("notice") == JOINED for rank in ranks):
+            self._deserted_at = min(self._deserted_at, time.monotonic())
+            if time.monotonic() > max(self._deserted_at + DESERTED_S, self._saving_until):
+                who = f"rank {gone[0]['rank']} on {gone[0]['host']}"
+                self._end(1, 0, f"{who} finished early, while the others still need it")
 
     def _pass_on(self, number: int) -> None:
         if not self._started():

@@ -8,8 +8,8 @@ from types import ModuleType
 
 from bytesched.comm import defaults
 from bytesched.errors import LaunchError
+from bytesched.lineage import JOINED, LEFT, launchers, mark_started, parent_place, tell_keeper
 from bytesched.lineage import Place as Place
-from bytesched.lineage import launchers, mark_started, parent_place
 
 _RELAUNCH = (
     "Start the job with `bytesched run -np N python ...` (MPICH also works under "
@@ -54,6 +54,8 @@ def _start() -> ModuleType:
         raise LaunchError(
             "MPI has been finalized. Remove the MPI.Finalize() call, or make it last."
         )
+    tell_keeper(JOINED)
+    atexit.register(_leave, mpi, os.getpid(), finalise=not mpi.Is_initialized())
     if not mpi.Is_initialized():
         # Such an MPICH would abort in Init, with no remedy.
         build = mpi.Get_library_version().lower()
@@ -63,16 +65,17 @@ def _start() -> ModuleType:
                 f"the library is an MPICH without PMIx. {_RELAUNCH}"
             )
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
-        atexit.register(_finalise, mpi, os.getpid())
     _check(mpi)
     mark_started()
     return mpi
 
 
-def _finalise(mpi: ModuleType, pid: int) -> None:
+def _leave(mpi: ModuleType, pid: int, finalise: bool) -> None:
     # mpi4py's own exit hook would also run in a forked child.
-    if os.getpid() == pid and not mpi.Is_finalized():
-        mpi.Finalize()
+    if os.getpid() == pid:
+        if finalise and mpi.Is_initialized() and not mpi.Is_finalized():
+            mpi.Finalize()
+        tell_keeper(LEFT)
 
 
 def _check(mpi: ModuleType) -> None:

@@ -51,6 +51,24 @@ def test_abort_passes_its_status_on(hosts):
     assert done.returncode == 7
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import os\nif os.environ['RANK'] == '1': raise SystemExit" + START,
+        START + "if comm.rank == 1: os._exit(0)\ncomm.barrier()",
+    ],
+    ids=["before-mpi", "without-exit-hooks"],
+)
+def test_rank_that_deserts_with_status_0_is_named(source):
+    done = run_script(source, 2)
+    assert done.returncode == 1
+    assert re.search(r"rank 1 on \S+ finished early", done.stderr)
+
+
+def test_ranks_that_all_skip_their_exit_hooks_succeed():
+    assert run_script(START + "comm.barrier()\nos._exit(0)", 2).returncode == 0
+
+
 def test_rank_that_succeeds_early_leaves_the_others_alone():
     source = "import os, time\ntime.sleep(1.3 * int(os.environ['RANK']))\nprint('done')"
     done = run_script(source, 2)
