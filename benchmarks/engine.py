@@ -140,14 +140,15 @@ def two_hosts(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.engine", description=__doc__)
-    for name, default in {"layers": 24, "width": 512, "batch": 512, "steps": 12}.items():
+    for name, default in {"layers": 40, "width": 512, "batch": 1024, "steps": 10}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--load", type=float, default=1.0, help="default: 1")
+    parser.add_argument("--ranks", type=int, choices=(1, 2), help="default: one, then two")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_rank:
         return one_rank(options) if bytesched.size() == 1 else two_hosts(options)
-    for ranks in (1, 2):
+    for ranks in [options.ranks] if options.ranks else [1, 2]:
         arguments = ["benchmarks.engine", "--as-rank", *sys.argv[1:]]
         if status := link.launch(*arguments, ranks=ranks, netlab=ranks > 1):
             sys.exit(status)

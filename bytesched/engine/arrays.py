@@ -86,6 +86,8 @@ class Array:
         source, target = array(value), self.var
         if source.shape != self.shape:
             raise UsageError(f"Cannot assign shape {source.shape} to shape {self.shape}.")
+        if not np.can_cast(source.dtype, self.dtype, "same_kind"):
+            raise UsageError(f"Cannot assign {source.dtype} to {self.dtype} without loss.")
         ENGINE.wait_to_read(source.var)  # a failed value must not spoil a weight
         data = np.asarray(source.var.data, dtype=self.dtype, like=target.data)
         ENGINE.push(lambda: setattr(target, "data", data), (), (target,), name="assign")

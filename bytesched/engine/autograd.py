@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bytesched.engine.dependency import ENGINE, Var
+from bytesched.engine.signals import UNDISTURBED
 from bytesched.engine.table import Primitive, Rule
 from bytesched.errors import UsageError
 
@@ -94,6 +95,24 @@ def backward(root: Node | Leaf, head: Any, retain_graph: bool) -> None:
     uses, leaves = _survey(root)
     watcher = next((leaf.watcher for leaf in leaves if leaf.watcher), None)
     follower = watcher and watcher.follow([leaf for leaf in leaves if leaf.watcher])
+    try:
+        with UNDISTURBED:  # a peer that has finished this pass needs all of our gradients
+            _propagate(root, head, uses, retain_graph, follower)
+    except Exception:
+        if follower:  # so that ranks agree on the gradients, if the script carries on
+            follower.end()
+        raise
+    if follower:
+        follower.end()
+
+
+def _propagate(
+    root: Node | Leaf,
+    head: Any,
+    uses: Counter[Node | Leaf],
+    retain_graph: bool,
+    follower: Follower | None,
+) -> None:
     sums = {root: _Sum(head)}
     ready: list[Node] = []
 
@@ -117,8 +136,6 @@ def backward(root: Node | Leaf, head: Any, retain_graph: bool) -> None:
                 complete(target)
         if not retain_graph:
             node.saved = None
-    if follower:
-        follower.end()
 
 
 class _Sum(Cell):

@@ -129,7 +129,7 @@ class _Pass:
         self._started_s = time.perf_counter()
         self._key = (owner.channel, owner.passes)
         self._groups = dict(owner.groups)
-        self._coming = set(coming)
+        self._fresh: set[Leaf] = set()  # their gradients are in arrays that only we have
         records = {
             channel: _Record([], {"the number of steps": group.steps, **group.optimizer.options()})
             for channel, group in self._groups.items()
@@ -145,6 +145,7 @@ class _Pass:
     def gradient_ready(self, leaf: Leaf) -> None:
         group = leaf.watcher
         assert isinstance(group, Group)
+        self._fresh.add(leaf)
         if bucket := group.buckets.get(leaf):
             self._computed[id(bucket)] += 1
             if self._computed[id(bucket)] == len(bucket.parameters):
@@ -183,7 +184,7 @@ class _Pass:
             self._job.recorder.emit(
                 "ready", bucket.name, now_s, now_s, count * itemsize, bucket.priority
             )
-        in_place = len(wanted) == 1 and wanted[0].leaf in self._coming
+        in_place = len(wanted) == 1 and wanted[0].leaf in self._fresh
         real = wanted[0].leaf.gradient if in_place else _pack(wanted)
         connection().post(
             (self._key, group.channel, bucket.priority),

@@ -21,6 +21,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from bytesched.engine.signals import UNDISTURBED
 from bytesched.errors import UsageError
 
 Monitor = Callable[[str, Any, float], None]
@@ -127,8 +128,8 @@ class Engine:
         goes first.
         """
         operation = _Operation(name, action, reads, writes)
-        self._take_turn()
-        try:
+
+        def admit() -> None:
             blockers = _blockers(operation)
             run = self._open_run
             if not blockers:
@@ -139,9 +140,8 @@ class Engine:
             else:
                 run = self._queue(operation, blockers, priority, asynchronous=False)
                 self._open_run = run if bulk else None
-            self._advance()
-        finally:
-            self._end_turn()
+
+        self._in_turn(admit)
 
     def push_async(
         self,
@@ -153,8 +153,8 @@ class Engine:
     ) -> None:
         """Like `push`, but `start(done)` only begins the operation: `done()` ends it."""
         operation = _Operation(name, start, reads, writes)
-        self._take_turn()
-        try:
+
+        def admit() -> None:
             if self._stand_in is None:
                 self._stand_in = threading.Thread(
                     target=self._attend, name="bytesched-engine", daemon=True
@@ -162,9 +162,8 @@ class Engine:
                 self._stand_in.start()
             self._queue(operation, _blockers(operation), 0, asynchronous=True)
             self._open_run = None
-            self._advance()
-        finally:
-            self._end_turn()
+
+        self._in_turn(admit)
 
     def wait_to_read(self, var: Var) -> None:
         """Block until every write of `var` has ended. Raise the error that it depends on."""
@@ -189,35 +188,34 @@ class Engine:
         finally:
             self._monitors.remove(callback)
 
-    def _take_turn(self) -> None:
+    def _in_turn(self, work: Callable[[], object] | None = None) -> None:
+        """Take the turn, do `work`, and run all that is ready."""
         thread = threading.get_ident()
         if self._turn_holder == thread:
             raise UsageError(
                 "An engine operation cannot push another, or wait. "
                 "Inside one, use plain NumPy or CuPy arrays."
             )
-        self._turn.acquire()
-        self._turn_holder = thread
-
-    def _end_turn(self) -> None:
-        self._turn_holder = None
-        self._turn.release()
-        if self._asleep or self._ended or self._ready:
-            self._alert()
+        with UNDISTURBED:
+            try:
+                with self._turn:
+                    try:
+                        self._turn_holder = thread
+                        if work:
+                            work()
+                        self._advance()
+                    finally:
+                        self._turn_holder = None
+            finally:
+                if self._asleep or self._ended or self._ready:
+                    self._alert()
 
     def _alert(self) -> None:
         if asleep := tuple(self._asleep):
             for sleeper in asleep:
                 sleeper.wake()
-        elif not self._turn.locked():  # else its holder looks again in _end_turn
+        elif not self._turn.locked():  # else its holder looks again as it leaves
             self._unattended.set()
-
-    def _catch_up(self) -> None:
-        self._take_turn()
-        try:
-            self._advance()
-        finally:
-            self._end_turn()
 
     def _attend(self) -> None:
         while self._unattended.wait():
@@ -225,10 +223,10 @@ class Engine:
             with contextlib.ExitStack() as stack:
                 for context in self.contexts:
                     stack.enter_context(context)
-                self._catch_up()
+                self._in_turn()
 
     def _wait(self, finished: Callable[[], bool]) -> None:
-        self._catch_up()
+        self._in_turn()
         while not finished():
             sleeper = self.sleeper
             self._asleep.append(sleeper)
@@ -236,7 +234,7 @@ class Engine:
                 sleeper.wait_until(lambda: bool(self._ended or self._ready) or finished())
             finally:
                 self._asleep.remove(sleeper)
-            self._catch_up()
+            self._in_turn()
 
     def _queue(
         self, operation: _Operation, blockers: set[_Run], priority: float, asynchronous: bool

@@ -17,6 +17,7 @@ import numpy as np
 from bytesched.engine.arrays import Array, Parameter
 from bytesched.engine.autograd import Cell, as_plain
 from bytesched.engine.dependency import ENGINE
+from bytesched.engine.signals import UNDISTURBED, wrap_handlers
 from bytesched.errors import UsageError
 
 Options = dict[str, Any]
@@ -58,6 +59,7 @@ class Optimizer:
         self.on_update: Callable[[Parameter, float], None] | None = None  # for the timeline
         self._states = {name: Cell({}) for name in self.parameters}
         self.options()
+        wrap_handlers()
 
     def options(self) -> Options:
         """The options as they are now. Raises if one is out of range."""
@@ -74,22 +76,25 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Drop the gradients. Until then, those of successive backward passes add up."""
+        wrap_handlers()
         for parameter in self.parameters.values():
             parameter.grad = None
 
     def step(self) -> None:
         """Update each parameter that has a gradient, once that has arrived. It does not wait."""
+        wrap_handlers()
         options = self.options()
         norm = Cell() if self.clip_norm is None else self._push_norm(options["grad_scale"])
-        for name, parameter in self.parameters.items():
-            gradient, state = parameter.leaf.gradient, self._states[name]
-            ENGINE.push(
-                functools.partial(self._update, parameter, gradient, state, norm, options),
-                (gradient, norm, parameter.var, state),
-                (parameter.var, state),
-                name=f"update {name}",
-                bulk=False,
-            )
+        with UNDISTURBED:
+            for name, parameter in self.parameters.items():
+                gradient, state = parameter.leaf.gradient, self._states[name]
+                ENGINE.push(
+                    functools.partial(self._update, parameter, gradient, state, norm, options),
+                    (gradient, norm, parameter.var, state),
+                    (parameter.var, state),
+                    name=f"update {name}",
+                    bulk=False,
+                )
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the options and of each parameter's state, in NumPy arrays."""

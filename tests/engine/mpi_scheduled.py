@@ -164,6 +164,20 @@ def test_rank_0_alone_saves_and_resumes(mpi_tmp_path):
         np.testing.assert_array_equal(resumed[name].numpy(), unbroken[name].numpy())
 
 
+@several
+def test_ranks_agree_after_a_backward_pass_that_failed_on_one():
+    def rule(head, *_):
+        return -head * (1 // (bytesched.rank() != 1))
+
+    (p, optimizer, _), fragile = two_layers(), E.define("fragile", np.negative, rule)
+    for _ in range(2):
+        optimizer.zero_grad()
+        with contextlib.suppress(ZeroDivisionError):
+            (fragile(np.ones(32) @ p["first"]) @ p["last"]).sum().backward()
+        np.testing.assert_allclose(p["first"].grad.numpy(), 1 / bytesched.size() - 1)
+        np.testing.assert_allclose(p["last"].grad.numpy(), -1)
+
+
 def two_layers():
     p = {name: E.Parameter(np.eye(32)) for name in ("first", "last")}
     optimizer = E.ScheduledOptimizer(E.SGD(p, 0.01), partition=PARTITION)

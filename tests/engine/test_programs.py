@@ -2,10 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 from ranks import ROOT, run_script
 
-BASE_INSTALL = "import sys; sys.modules.update(torch=None, sklearn=None, cupy=None)\n"
+from bytesched import engine
+
+NO_EXTRAS = "import sys; assert not {'torch', 'sklearn', 'cupy'} & set(sys.modules)"
 TRAINING = """
 import numpy as np, bytesched
 from bytesched import engine
@@ -20,7 +23,7 @@ step()
 
 
 def run_example(name, ranks):
-    done = run_script(BASE_INSTALL + (ROOT / "examples" / name).read_text(), ranks)
+    done = run_script((ROOT / "examples" / name).read_text() + NO_EXTRAS, ranks)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()[-1].rpartition(" ")
 
@@ -67,3 +70,27 @@ def test_ranks_that_drift_apart_end_the_job(ending, message):
     done = run_script(TRAINING + ending, 2)
     assert done.returncode != 0
     assert message in done.stderr
+
+
+def test_a_preemption_handler_saves_whole_steps_from_inside_an_operation(tmp_path):
+    ending = """
+import signal, sys
+def save(*_):
+    engine.save(f"{bytesched.rank()}.npz", optimizer.parameters, optimizer)
+    sys.exit()
+def preempt(name, *_):
+    # Rank 1 is in the backward pass whose gradient rank 0's update then waits for.
+    if name == ("update weight", "multiply backward")[bytesched.rank()]:
+        signal.raise_signal(signal.SIGTERM)
+signal.signal(signal.SIGTERM, save)
+optimizer.synchronize()
+with engine.monitor(preempt):
+    step()
+    optimizer.synchronize()
+"""
+    done = run_script(TRAINING + ending, 2, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    for rank, expected in enumerate([0.64, 0.8]):
+        weight = engine.Parameter(np.zeros(1 << 18))
+        engine.load(tmp_path / f"{rank}.npz", {"weight": weight})
+        np.testing.assert_allclose(weight.numpy(), expected)
