@@ -45,6 +45,9 @@ class World:
     def __init__(self, mpi: Any, parent: Any, settings: Settings) -> None:
         self.settings = settings
         self.recorder = Recorder()
+        # Front ends call it at the end of each step(). It returns settings to use from then on,
+        # if any change, and does so on all ranks at the same step.
+        self.pilot: Callable[[], dict[str, Any]] | None = None
         self._pid = os.getpid()
         self._closed = False
         self._channels = 0
@@ -122,9 +125,13 @@ class World:
         transfer.split()
         return transfer
 
-    def work(self, chore: Iterator[None]) -> None:
+    def work(self, chore: Iterator[None], priority: float = 0) -> None:
         """Run a generator on the progress thread, which polls the link whenever it yields."""
-        self._progress.work(chore)
+        self._progress.work(chore, priority)
+
+    def doom(self, error: BaseException) -> None:
+        """End the job with `error` soon, even if the training thread never looks."""
+        self._ending.doom(error)
 
     def wait_until(self, predicate: Callable[[], object]) -> None:
         """Block until `predicate()` holds. It is tested whenever a transfer ends."""

@@ -7,12 +7,14 @@ handler may interrupt one, and wait again, without breaking anything.
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 import numpy as np
 
@@ -86,7 +88,7 @@ class Progress:
         """`tick` runs before each sleep with the time, and says whether any transfer is open."""
         self._link, self._waiters, self._tick, self._fail = link, waiters, tick, fail
         self._calls: deque[Callable[[], None]] = deque()
-        self._chores: deque[Iterator[None]] = deque()
+        self._chores: list[tuple[float, Iterator[None]]] = []  # most urgent first
         self._triggers: list[tuple[Callable[[], bool], Callable[[], None]]] = []
         self._dozing = True
         self._stopping = False
@@ -99,9 +101,9 @@ class Progress:
         if self._dozing:
             self._waiters.progress_bell.ring()
 
-    def work(self, chore: Iterator[None]) -> None:
+    def work(self, chore: Iterator[None], priority: float) -> None:
         """Run a long computation on the progress thread, polling whenever it yields."""
-        self.call(lambda: self._chores.append(chore))
+        self.call(lambda: bisect.insort(self._chores, (priority, chore), key=itemgetter(0)))
 
     def once(self, condition: Callable[[], bool], action: Callable[[], None]) -> None:
         """Run `action` on the progress thread when `condition`, tested between bursts, holds."""
@@ -143,8 +145,8 @@ class Progress:
             self._triggers.remove(trigger)
             self._calls.append(trigger[1])
         if self._chores:
-            if next(self._chores[0], StopIteration) is StopIteration:
-                self._chores.popleft()
+            if next(self._chores[0][1], StopIteration) is StopIteration:
+                del self._chores[0]
             self._link.moved_s = time.perf_counter()
             return
         now_s = time.perf_counter()
