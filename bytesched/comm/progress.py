@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import math
 import os
 import threading
 import time
@@ -56,7 +57,7 @@ class Waiters:
     def __bool__(self) -> bool:
         return bool(self._bells)
 
-    def wait_until(self, predicate: Callable[[], object]) -> None:
+    def wait_until(self, predicate: Callable[[], object], limit_s: float = math.inf) -> None:
         """Block until `predicate()` holds. It is tested whenever a transfer ends."""
         if predicate():
             return
@@ -64,11 +65,12 @@ class Waiters:
         self._bells.add(bell)
         try:
             self.since_s = time.perf_counter()
+            end_s = self.since_s + limit_s
             self.progress_bell.ring()
-            while not predicate():
+            while not predicate() and (left_s := end_s - time.perf_counter()) > 0:
                 if self.failure is not None:
                     raise self.failure
-                bell.listen(0.25)  # Python runs signal handlers only between waits
+                bell.listen(min(left_s, 0.25))  # Python runs signal handlers only between waits
         finally:
             self._bells.discard(bell)
 

@@ -62,6 +62,10 @@ class Transfer(ByteTask):
         if self.error is not None:
             raise self.error
 
+    def wait_until(self, predicate: Callable[[], object], limit_s: float) -> None:
+        """Block until `predicate()` holds, or for `limit_s`. It is tested as transfers end."""
+        self._waiters.wait_until(predicate, limit_s)
+
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         """Call `callback(self)` when it ends or fails: on the progress thread, or here if it has.
 

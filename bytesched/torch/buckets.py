@@ -1,0 +1,170 @@
+"""Parameters, and the buckets in which their gradients travel.
+
+Every rank builds the same buckets from the same slots in the same order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bytesched.core import cut, default_partition_bytes, fuse
+from bytesched.settings import Settings
+from bytesched.torch import _private, norms
+
+if TYPE_CHECKING:
+    from bytesched.torch.member import Member
+    from bytesched.torch.shipment import Shipment
+
+MIN_FUSION_BYTES, MAX_FUSION_BYTES = 32 << 10, 512 << 10
+NEVER = 1 << 60
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter."""
+
+    param: Tensor
+    name: str
+    number: int  # the same on all ranks
+    order: tuple[int, ...] | None  # its axes from slowest to fastest, unless it is contiguous
+    members: list[Member] = field(default_factory=list)
+    bucket: Bucket | None = None  # None until it has been trainable
+    place: int = 0  # in that bucket
+    seen: bool = False  # whether its place in the order of use has been observed
+    hook: Any = None
+    node: Any = None  # its AccumulateGrad, held so that the parameter's use count is steady
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.param.grad_dtype or self.param.dtype
+
+    @property
+    def shipment(self) -> Shipment | None:
+        return None if self.bucket is None else self.bucket.shipment
+
+    def flatten(self, grad: Tensor) -> Tensor:
+        """`grad` in the order of the wire: a view, if it is laid out as the parameter is."""
+        grad = grad.detach().resolve_conj().to(self.dtype)
+        return (grad if self.order is None else grad.permute(self.order)).contiguous().view(-1)
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        shape, order = self.param.shape, self.order
+        if order is None:
+            return flat.view(shape)
+        inverse = sorted(range(len(order)), key=order.__getitem__)
+        return flat.view([shape[axis] for axis in order]).permute(inverse)
+
+    def is_exposed(self) -> bool:
+        """Whether the weight can be read by a way that the guards do not see."""
+        param = self.param
+        if _private.has_alias(param):
+            return True
+        if _private.native_holders(param) > 1 and param.requires_grad:
+            self.node = None  # moving the parameter to a device and back makes a new one
+            self.hold_node()
+        return _private.native_holders(param) > (self.node is not None)
+
+    def hold_node(self) -> None:
+        with torch.inference_mode(False):
+            self.node = torch.autograd.graph.get_gradient_edge(self.param).node
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
+    if tensor.is_contiguous():
+        return None
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+
+
+class Bucket:
+    """One large gradient, sent from its own memory, or several small ones, packed."""
+
+    def __init__(
+        self, index: int, slots: list[Slot], settings: Settings, partition_bytes: int, owners: int
+    ) -> None:
+        self.index = index
+        self.priority = index + 1
+        self.slots = slots
+        self.params = [slot.param for slot in slots]
+        self.settings = settings
+        self.name = slots[0].name + (f" and {len(slots) - 1} more" if len(slots) > 1 else "")
+        self.dtype, self.device = slots[0].dtype, slots[0].param.device
+        self.offsets = [0, *accumulate(param.numel() for param in self.params)]
+        self.count = self.offsets[-1]
+        self.nbytes = self.count * self.dtype.itemsize
+        self.cuts = cut(self.count, self.dtype.itemsize, partition_bytes, owners)
+        self.turn = 0  # who owns its first partition
+        self.expected = len(slots)  # how many hooks fire before its gradients are complete
+        self.due = 0  # how many of those are still to come in this pass
+        self.unsynced = False  # whether it holds local gradients that no round has sent
+        self.shipment: Shipment | None = None  # until that has been settled
+        self._packed: tuple[Tensor, list[Tensor]] | None = None
+        self.worth_sharing = True  # see `Share`
+        for place, slot in enumerate(slots):
+            slot.bucket, slot.place = self, place
+
+    @cached_property
+    def blocks(self) -> tuple[np.ndarray, list[int]]:
+        """Where the blocks of `norms` begin, and cuts that keep each block whole."""
+        starts = norms.block_starts(self.offsets)
+        return starts, norms.align(self.cuts, starts)
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.count, dtype=self.dtype, device=self.device)
+
+    def views(self, flat: Tensor) -> list[Tensor]:
+        """Each slot's part of `flat`, in its parameter's shape."""
+        if self._packed is not None and flat is self._packed[0]:
+            return self._packed[1]
+        parts = flat.split([param.numel() for param in self.params])
+        return [slot.unflatten(part) for slot, part in zip(self.slots, parts, strict=True)]
+
+    def pack(self, grads: Sequence[Tensor | None], reuse: bool) -> tuple[Tensor | None, Tensor]:
+        """The flat source for `grads`, and where the mean should land. It spares the gradients.
+
+        With `reuse`, small gradients go into the buffer of the last round.
+        """
+        if all(grad is None for grad in grads):
+            return None, self.empty()
+        if len(grads) == 1 and grads[0] is not None:
+            return self.slots[0].flatten(grads[0]), self.empty()
+        if reuse and self._packed is None:
+            flat = self.empty()
+            self._packed = (flat, self.views(flat))
+        flat = self._packed[0] if reuse and self._packed else self.empty()
+        pairs = [pair for pair in zip(self.views(flat), grads, strict=True) if pair[1] is not None]
+        if len(pairs) < len(grads):
+            flat.zero_()
+        _private.copy_each(*zip(*pairs, strict=True))
+        return flat, flat
+
+
+def build_buckets(slots: Sequence[Slot], owners: int) -> list[Bucket]:
+    """Bucket `slots`, which are in order of first use."""
+    sizes = [slot.param.numel() * slot.dtype.itemsize for slot in slots]
+    total_bytes = sum(sizes)
+    limit_bytes = max(MIN_FUSION_BYTES, min(MAX_FUSION_BYTES, total_bytes // 16))
+    kinds: list[Hashable] = []
+    for slot in slots:
+        limit_bytes = min(limit_bytes, slot.members[-1].settings.partition or limit_bytes)
+        roles = tuple((member.number, id(slot.param) in member.stepped) for member in slot.members)
+        kinds.append((slot.dtype, slot.param.device, slot.seen, roles))
+    buckets: list[Bucket] = []
+    turn = 0
+    for indices in fuse(sizes, kinds, limit_bytes):
+        settings = slots[indices[0]].members[-1].settings
+        partition_bytes = settings.partition or default_partition_bytes(total_bytes)
+        bucket = Bucket(
+            len(buckets), [slots[i] for i in indices], settings, partition_bytes, owners
+        )
+        bucket.turn = turn
+        turn += len(bucket.cuts) - 1
+        buckets.append(bucket)
+    return buckets

@@ -1,0 +1,183 @@
+"""Makes any use of a pending tensor wait for it.
+
+Three nets, all taken down when nothing is pending:
+
+- A pending tensor's class is swapped for a subclass with `__torch_function__`. That catches
+  operators, `.data`, copying and pickling, on any thread.
+- A function mode catches what skips that protocol, such as `torch.tensor(p)`.
+- `Module.__getattr__` settles what it hands out, which covers C++ kernels and TorchScript
+  functions that are given `self.weight`.
+
+None of them sees an alias or a C++ holder. Callers check for those, and do not defer then.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from bytesched.torch import _private
+
+
+class Keeper(Protocol):
+    def touched(self, tensor: Tensor, func: Any) -> bool:
+        """`func` is about to use `tensor`: make it current, and release it.
+
+        Returns True if instead it has taken `func`, an in-place method, upon itself.
+        """
+
+
+# Held while pending tensors are settled, so that another thread never sees half an update.
+lock = threading.RLock()
+_keepers: dict[int, Keeper] = {}  # by id of tensor; the keeper keeps the tensor alive
+_PROPERTIES = "shape dtype device layout ndim requires_grad grad grad_fn is_leaf retains_grad "
+_PROPERTIES += "is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn itemsize nbytes"
+_METHODS = "size dim numel nelement stride element_size is_floating_point is_complex __len__ "
+_METHODS += "is_contiguous requires_grad_ get_device"
+_NEEDS_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
+    torch.is_floating_point,
+    torch.is_complex,
+    torch.numel,
+}
+
+
+def settle(values: Iterable[Any], func: Any = None) -> bool:
+    """Settle the pending tensors among `values`. Returns whether `func` has been taken over."""
+    taken = False
+    for value in values:
+        if type(value) in (list, tuple):
+            settle(value)
+        elif id(value) in _keepers:
+            with lock:
+                keeper = _keepers.get(id(value))
+                taken = keeper is not None and keeper.touched(value, func)
+    return taken
+
+
+class _Pending:
+    """The methods of a pending tensor's class."""
+
+    __slots__ = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _plain[cls](*args, **kwargs)  # `type(p)(...)` must not make a pending tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NEEDS_NO_VALUES:
+            with _private.unguarded_subclasses():
+                return func(*args, **(kwargs or {}))
+        return _use(func, args, kwargs)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        settle([self])
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        settle([self])
+        return self.__reduce_ex__(protocol)
+
+
+def _use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    if settle(args, func):
+        return args[0]
+    if kwargs:
+        settle(kwargs.values())
+        return func(*args, **kwargs)
+    return func(*args)
+
+
+_plain: dict[type, type] = {}
+
+
+@functools.cache
+def _pending_class(kind: type) -> type | None:
+    if kind in _plain or _private.overrides_functions(kind):
+        return None
+    members = {name: value for name, value in vars(_Pending).items() if name != "__module__"}
+    pending = type(kind)(kind.__name__, (kind,), {**members, "__module__": kind.__module__})
+    _plain[pending] = kind
+    _private.allow_foreach(pending)
+    return pending  # type: ignore[no-any-return]
+
+
+def can_protect(tensor: Tensor) -> bool:
+    return _pending_class(type(tensor)) is not None
+
+
+def protect(tensors: Iterable[Tensor | None], keeper: Keeper) -> bool:
+    """Send uses of `tensors` to `keeper`. Returns False if some cannot be guarded."""
+    complete = True
+    for tensor in tensors:
+        if tensor is not None and _keepers.get(id(tensor)) is not keeper:
+            pending = _pending_class(type(tensor))
+            if pending is None:
+                complete = False
+            else:
+                _keepers[id(tensor)] = keeper
+                tensor.__class__ = pending
+    return complete
+
+
+def release(tensors: Iterable[Tensor | None], keeper: Keeper) -> None:
+    for tensor in tensors:
+        if _keepers.get(id(tensor)) is keeper:
+            tensor.__class__ = _plain[type(tensor)]
+            del _keepers[id(tensor)]
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _keepers and func not in _NEEDS_NO_VALUES:
+            return _use(func, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+_mode = _Mode()
+_thread = threading.local()  # modes belong to a thread
+_module_getattr: Callable[[nn.Module, str], Any] = nn.Module.__getattr__
+_parameter_new = vars(nn.Parameter)["__new__"]
+
+
+def _guarded_getattr(module: nn.Module, name: str) -> Any:
+    value = _module_getattr(module, name)
+    if id(value) in _keepers:
+        settle([value])
+    if not _keepers:
+        disarm()
+    return value
+
+
+def _guarded_new(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    settle([data])  # Parameter refuses a tensor that changes class under it
+    return _parameter_new(cls, data, *args, **kwargs)
+
+
+def arm() -> None:
+    """Put up the wider nets, if anything is pending. Not from inside a backward pass."""
+    if not _keepers:
+        return disarm()
+    nn.Module.__getattr__ = _guarded_getattr  # type: ignore[assignment,method-assign]
+    nn.Parameter.__new__ = _guarded_new  # type: ignore[assignment,method-assign]
+    if not getattr(_thread, "armed", False):
+        _private.insert_mode(_mode)
+        _thread.armed = True
+
+
+def disarm() -> None:
+    """Take down the wider nets, as far as that is possible from here."""
+    # Autograd restores the mode stack after each node, and would put the mode back.
+    if getattr(_thread, "armed", False) and not _private.in_backward():
+        _thread.armed = not _private.remove_mode(_mode)
+        if not _thread.armed:
+            nn.Module.__getattr__ = _module_getattr  # type: ignore[assignment,method-assign]
+            nn.Parameter.__new__ = _parameter_new  # type: ignore[method-assign]

@@ -1,0 +1,335 @@
+"""Turns the backward passes of this process into rounds.
+
+There is one session for all wrapped optimizers, so that a backward pass is one round whichever
+parameters it reaches on each rank. A pass begins with nothing pending: autograd writes gradients
+in C++, where no guard sees it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from bytesched.comm import Gather, Transfer, World, world
+from bytesched.torch import _private, ddp, guard
+from bytesched.torch.buckets import NEVER, Bucket, Slot
+from bytesched.torch.buffers import BufferSync, Place, buffer_places
+from bytesched.torch.forms import Factors, Share
+from bytesched.torch.habits import Habits
+from bytesched.torch.layout import Layout
+from bytesched.torch.records import Kind, Record, common_kind
+from bytesched.torch.rounds import Round
+from bytesched.torch.settler import Settler
+from bytesched.torch.shipment import Shipment
+from bytesched.torch.survey import Survey, is_candidate
+
+
+class Session:
+    def __init__(self, job: World) -> None:
+        self.job = job
+        self.layout = Layout(job.size, self._on_gradient)
+        self.habits = Habits(speaks=job.rank == 0)
+        self.settler = Settler(job, self.habits)
+        self.round: Round | None = None  # the latest, until the next pass begins
+        self.rounds = 0
+        self.unsure = False  # whether a peer may have run a round that this rank has not
+        self.joining = False
+        self.unchecked: list[Transfer] = []  # comparisons of step records
+        self.in_pass = False
+        self._clipping = False  # whether any rank said so in the last round
+        self._channel = job.channel()
+        self._events = 0
+        self._fired: list[Slot] = []
+        self._held: set[Bucket] = set()  # by no_sync
+        self._aliased: set[Bucket] = set()  # where the script holds an alias of a gradient
+        self._hooked: dict[Bucket, list[Tensor]] = {}  # where its hooks could take one
+        self._survey: Survey | None = None
+        self._candidates: list[Bucket] = []
+        self._places: list[Place] = []
+        self._buffers: BufferSync | None = None
+        self._began_s = 0.0
+        _private.wrap_backward(self._backward)
+        _private.before_compiled_code(self._before_compiled)
+        os.register_at_fork(before=self._before_fork)
+        job.before_exit(self.drain)
+
+    # Waiting
+
+    def synchronize(self, cause: str = "other") -> None:
+        """Finish every deferred delivery and update."""
+        with guard.lock:
+            if not self.in_pass:
+                self.settler.wait_all(cause)
+                if self._buffers is not None:
+                    self._buffers.settle()
+                guard.disarm()
+
+    def drain(self) -> None:
+        """Synchronize, let the last round end, and draw what follows from its records."""
+        self.synchronize()
+        while self.unchecked:
+            self.unchecked.pop(0).wait()
+        round, self.round, self._buffers = self.round, None, None
+        if round is None:
+            return
+        self.settler.block(lambda: round.ended.done, round.ended.name, "other")
+        round.ended.wait()
+        records = [record for record in round.records if record.kind is Kind.ROUND]
+        round.shipments = []
+        self._clipping = any(record.clipped for record in records)
+        if records[0].order is not None:
+            self.layout.reorder(records[0].order)
+        self.drop({number for record in records for number in record.dead})
+
+    def drop(self, members: Any) -> None:
+        before = [slot.param for slot in self.layout.slots.values()] if members else []
+        self.layout.drop(members)
+        ddp.unschedule([param for param in before if id(param) not in self.layout.slots])
+        if not self.layout.members:
+            self._candidates, self._places, self._clipping = [], [], False
+
+    def _before_compiled(self) -> None:
+        self.synchronize("compiled")
+
+    def _before_fork(self) -> None:
+        # A child has no progress thread, so it could never wait for a weight.
+        self.synchronize()
+
+    # Records
+
+    def next_key(self) -> tuple[int, int]:
+        """The key of the record that this rank will publish next."""
+        return self._channel, self._events
+
+    def publish(self, record: Record) -> Gather:
+        key = self.next_key()
+        self._events += 1
+        what = "a backward pass" if record.kind is Kind.ROUND else "a step"
+        return self.job.gather_async(key, record, what)
+
+    def check_later(self, record: Record) -> None:
+        """Publish `record`, and end the job if the peers' turn out to disagree with it."""
+        checked = self.job.promise("a step")
+
+        def check(gather: Gather) -> None:
+            try:
+                gather.wait()
+                common_kind(gather.objects())
+            except Exception as error:
+                self.job.doom(error)
+                checked.fail(error)
+            else:
+                checked.release()
+
+        self.unchecked.append(checked)
+        self.publish(record).add_done_callback(check)
+
+    # A round
+
+    def prepare(self) -> None:
+        """Get ready for a new round."""
+        self.drain()
+        if self.layout.refresh():
+            self._candidates = [bucket for bucket in self.layout.buckets if is_candidate(bucket)]
+            quiet = {id(m) for s in ddp.shells if not s.broadcast_buffers for m in s.modules()}
+            models = [member.model for member in self.layout.members if member.model is not None]
+            self._places = buffer_places(model for model in models if id(model) not in quiet)
+
+    def open_round(self, key: Any, offers_buffers: bool = True) -> Round:
+        job = self.job
+        self.round = Round(job, key, self.layout.buckets, self._clipping, self.settler.wait)
+        self.rounds += 1
+        if self._places:
+            offers = offers_buffers and (job.rank == 0 or self.joining)
+            self._buffers = BufferSync(job, (key, "buffers"), self._places, offers)
+            self.round.track(self._buffers.transfer)
+        return self.round
+
+    def close_round(self, round: Round, record: Record, waits: bool = True) -> None:
+        """Seal `round` and publish `record`. Without `waits`, the gradients are left undefined."""
+        record.digest, record.dead = self.layout.digest, self.layout.dead_members()
+        record.clipped = any(m.clipped or m.clipped_before for m in self.layout.members)
+        exposed = round.seal(record)
+        self.settler.pending = list(round.shipments)
+        round.resolve_after(self.publish(record))
+        if waits:
+            self._hand_over(round, record, exposed)
+
+    def follow(self, key: Any, records: list[Record], as_zero: bool) -> None:
+        """Take part in a round that only the peers began."""
+        self.prepare()
+        round = self.open_round(key, offers_buffers=not as_zero)
+        record = Record(Kind.ROUND)
+        exposed = []
+        if as_zero:
+            round.stand_aside()
+        else:
+            exposed = round.seal(record, sends=False)
+        self.settler.pending = list(round.shipments)
+        round.resolve(records)
+        self._hand_over(round, record, exposed)
+
+    def _hand_over(self, round: Round, record: Record, exposed: list[Shipment]) -> None:
+        """Wait for what the guards cannot cover."""
+        missing = set(record.missing)
+        slots = self.layout.slots.values() if missing else ()
+        if any(slot.number in missing and slot.param.requires_grad for slot in slots):
+            # Whether `.grad` is None must be right at once, and only the peers know.
+            self.settler.block(lambda: round.resolved.done, round.resolved.name, "other")
+            round.resolved.wait()
+            round.fill_missing(record.missing)
+        self.settler.wait_all("alias", exposed)
+        if self._buffers is not None:
+            self._buffers.defer()
+
+    def leave(self) -> None:
+        """Return to the script, with the guards up."""
+        if self.settler.pending and _private.called_from_compiled_code():
+            self.synchronize("compiled")  # Dynamo would trace the guards
+        guard.arm()
+
+    # A backward pass
+
+    def _backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
+        members = self.layout.members
+        if self.in_pass or all(member.optimizer() is None for member in members):
+            self.synchronize()
+            self.retire()
+            return run()
+        self._begin(roots)
+        try:
+            result = run()
+        except BaseException:
+            self._end(failed=True)
+            raise
+        self._end()
+        self.leave()
+        return result
+
+    def retire(self) -> None:
+        """Let go of the models once no optimizer is left."""
+        dead = self.layout.dead_members()
+        if dead and len(dead) == len(self.layout.members) and not self.in_pass:
+            self.drain()
+            self.drop(dead)
+
+    def _begin(self, roots: Sequence[Any]) -> None:
+        with guard.lock:
+            self.prepare()
+            self._began_s = time.perf_counter()
+            self._held = self._held_buckets()
+            self._fired = []
+            self._aliased, self._hooked = set(), {}
+            hooks = _private.post_accumulate_hooks
+            for bucket in self.layout.buckets:
+                bucket.due = NEVER if bucket in self._held else bucket.expected
+                if _has_aliased_grad(bucket.params):
+                    self._aliased.add(bucket)
+                if hooked := [param for param in bucket.params if hooks(param) > 1]:
+                    self._hooked[bucket] = hooked
+            candidates = [bucket for bucket in self._candidates if bucket not in self._held]
+            self._survey = Survey(roots, candidates, self.job.size, self._on_share)
+            self.in_pass = True
+
+    def _held_buckets(self) -> set[Bucket]:
+        members = {member for member in self.layout.members if member.no_sync_depth}
+        params: set[int] = set()
+        for shell in ddp.shells:
+            at_forward, shell.sync_at_forward = shell.sync_at_forward, None
+            if not (shell.require_backward_grad_sync if at_forward is None else at_forward):
+                params.update(map(id, shell.parameters()))
+        if not members and not params:
+            return set()
+        return {
+            bucket
+            for bucket in self.layout.buckets
+            if members.intersection(bucket.slots[0].members) or id(bucket.params[0]) in params
+        }
+
+    def _on_gradient(self, slot: Slot, param: Tensor) -> None:
+        """The start barrier. Autograd calls this for every gradient, so it does little."""
+        if not self.in_pass:
+            # Something drove the autograd engine directly.
+            self._begin(())
+            _private.after_backward(self._end)
+        self._fired.append(slot)
+        bucket = slot.bucket
+        if bucket is not None:
+            bucket.due -= 1
+            if bucket.due <= 0:
+                self._on_bucket(bucket)
+
+    def _on_bucket(self, bucket: Bucket) -> None:
+        assert self._survey is not None
+        with guard.lock, _private.plain_context():
+            round = self.round or self.open_round(self.next_key())
+            shipment = round.shipments[bucket.index]
+            if shipment.sent is None and _has_aliased_grad(self._hooked.pop(bucket, ())):
+                self._aliased.add(bucket)
+            if shipment.sent is not None:
+                shipment.dirty |= shipment.sent.reads_gradients
+            elif (factors := self._survey.factors(bucket)) is not None:
+                shipment.send(Factors(shipment, factors))
+            elif any(grad is not None for grad in shipment.collect()):
+                shipment.send()
+        if self.job.recorder.enabled:
+            now_s = time.perf_counter()
+            self.job.recorder.emit(
+                "ready", bucket.name, now_s, now_s, bucket.nbytes, bucket.priority
+            )
+
+    def _on_share(self, bucket: Bucket, share: Tensor) -> None:
+        with guard.lock, _private.plain_context():
+            shipment = (self.round or self.open_round(self.next_key())).shipments[bucket.index]
+            if shipment.sent is None:
+                shipment.sent = Share(shipment, share)
+                shipment.sent.start()
+
+    def _end(self, failed: bool = False) -> None:
+        with guard.lock, _private.plain_context():
+            assert self._survey is not None
+            self._survey.close()
+            self.in_pass = False
+            fired = Counter(slot.bucket for slot in self._fired if slot.bucket is not None)
+            for bucket, count in fired.items():
+                bucket.unsynced = True
+                bucket.expected = max(bucket.expected, count)
+            if self.round is None and self._held.issuperset(fired):
+                self.unsure |= not fired and len(self._held) < len(self.layout.buckets)
+                return
+            round = self.round or self.open_round(self.next_key())
+            held = [bucket for bucket in self._held if bucket.unsynced]
+            for bucket in held:
+                bucket.unsynced = False
+            self._aliased.update(
+                b for b, params in self._hooked.items() if _has_aliased_grad(params)
+            )
+            for bucket in self._aliased:
+                round.shipments[bucket.index].exposed = True
+            self.close_round(round, Record(Kind.ROUND, order=self._new_order()), waits=not failed)
+            for bucket in self.layout.buckets if failed else held:
+                bucket.unsynced = True
+        if self.job.recorder.enabled:
+            self.job.recorder.emit("backward", "backward", self._began_s, time.perf_counter())
+
+    def _new_order(self) -> list[int] | None:
+        """Autograd completes gradients in the reverse of the order of first use."""
+        if all(slot.seen for slot in self._fired):
+            return None
+        return [slot.number for slot in dict.fromkeys(reversed(self._fired))]
+
+
+def _has_aliased_grad(params: Iterable[Tensor]) -> bool:
+    grads = (param.grad for param in params)
+    return any(g is not None and not g.is_sparse and _private.has_alias(g) for g in grads)
+
+
+@functools.cache
+def session() -> Session:
+    return Session(world())

@@ -1,0 +1,109 @@
+"""The end barrier: waits for a shipment, and meanwhile settles the others that have arrived."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from bytesched.comm import World
+from bytesched.torch import _private, guard
+from bytesched.torch.habits import Habits
+from bytesched.torch.shipment import Shipment, Stage
+from bytesched.torch.updates import Update
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+
+
+class Settler:
+    def __init__(self, job: World, habits: Habits) -> None:
+        self.pending: list[Shipment] = []  # sealed and not yet settled, in order of use
+        self._job, self._habits = job, habits
+
+    def wait(self, shipment: Shipment, cause: str) -> None:
+        """Settle `shipment`. `cause` is a key of `Habits`."""
+        with guard.lock:
+            recorder = self._job.recorder
+            if recorder.enabled and cause == "forward":
+                now_s = time.perf_counter()
+                recorder.emit("use", shipment.bucket.name, now_s, now_s)
+            while shipment.stage is Stage.SEALED:
+                if shipment.arrival.error is not None:
+                    raise shipment.arrival.error
+                if not self.settle_arrived():
+                    self.block(self._has_news, shipment.bucket.name, cause)
+
+    def wait_all(self, cause: str, shipments: Sequence[Shipment] | None = None) -> None:
+        for shipment in list(self.pending if shipments is None else shipments):
+            self.wait(shipment, cause)
+
+    def block(
+        self, predicate: Callable[[], object], name: str, cause: str, limit_s: float = math.inf
+    ) -> None:
+        """Sleep until `predicate()` holds or `limit_s` is over, and account for the time."""
+        if predicate():
+            return
+        start_s = time.perf_counter()
+        self._job.promise(name).wait_until(predicate, limit_s)
+        end_s = time.perf_counter()
+        self._habits.charge(cause, end_s - start_s)
+        if self._job.recorder.enabled:
+            self._job.recorder.emit("wait", name, start_s, end_s)
+
+    def settle_arrived(self) -> bool:
+        """Deliver and update all that has arrived, in one batch. Returns whether anything had."""
+        with guard.lock:
+            if not any(shipment.arrival.done for shipment in self.pending):
+                return False
+            with _signals_held(), _private.plain_context():
+                self._settle([shipment for shipment in self.pending if shipment.arrival.done])
+        return True
+
+    def update_now(self, update: Update) -> None:
+        """Run the part of `update` whose gradients are in place."""
+        with _signals_held(), _private.plain_context():
+            update.run([None])
+
+    def _has_news(self) -> bool:
+        return not self.pending or any(shipment.arrival.done for shipment in self.pending)
+
+    def _settle(self, arrived: list[Shipment]) -> None:
+        for shipment in arrived:
+            if shipment.arrival.error is not None:
+                raise shipment.arrival.error
+        start_s = time.perf_counter()
+        updates = {s.update: None for s in arrived if s.update is not None}
+        try:
+            for shipment in arrived:
+                shipment.deliver()
+            for update in updates:
+                update.run([shipment for shipment in arrived if shipment.update is update])
+        finally:
+            for shipment in arrived:
+                shipment.finish()
+            self.pending = [s for s in self.pending if s.stage is not Stage.SETTLED]
+        if updates and self._job.recorder.enabled:
+            names = [shipment.bucket.name for shipment in arrived]
+            self._job.recorder.emit("update", names[0], start_s, time.perf_counter(), names)
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """Keep a handler that saves a checkpoint from seeing half an update."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
+    for number in handlers:
+        signal.signal(number, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in caught:
+            signal.raise_signal(number)

@@ -1,0 +1,179 @@
+"""`step()` and `join()`: where ranks meet outside a backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from bytesched.comm import world
+from bytesched.torch import _private, adoption, ddp, deferral, guard, replicate
+from bytesched.torch.member import Member, plain_options
+from bytesched.torch.records import Kind, Record, common_kind
+from bytesched.torch.session import Session, session
+from bytesched.torch.updates import PER_TENSOR, can_defer
+
+Closure = Callable[[], Any] | None
+
+
+def whole_step(optimizer: Optimizer, closure: Closure, args: Any, kwargs: Any) -> Any:
+    return optimizer.step(*(() if closure is None and not args else (closure, *args)), **kwargs)
+
+
+def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: Any) -> Any:
+    optimizer = member.require_optimizer()
+    defers = can_defer(optimizer) and not args and not kwargs
+    loss = None
+    if closure is not None and not defers:
+        with guard.lock:
+            _adopt_changes(session, member)
+            session.synchronize("optimizer")
+        loss = whole_step(optimizer, _averaging(session, member, closure), args, kwargs)
+        with guard.lock, _private.unguarded():
+            _announce(session, member)
+    else:
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with guard.lock:
+            with _private.unguarded():
+                _adopt_changes(session, member)
+                catch_up(session, member)
+                _announce(session, member)
+                deferred = defers and deferral.defer_step(session, member)
+            if deferred:
+                _private.mark_stepped(optimizer)
+            else:
+                session.settler.wait_all("optimizer", member.shipments(session.settler.pending))
+                guard.arm()
+                result = whole_step(optimizer, None, args, kwargs)
+                loss = result if closure is None else loss
+    member.end_step(session.rounds)
+    session.habits.step()
+    session.leave()
+    return loss
+
+
+def catch_up(session: Session, member: Member) -> None:
+    """Send the gradients that no round has.
+
+    They come from `no_sync()` or were set by hand, or this rank's pass reached no parameter.
+    """
+    fresh = session.rounds > member.rounds_at_step
+    if fresh and not any(bucket.unsynced for bucket in member.buckets(session.layout.buckets)):
+        return
+    with _private.plain_context():
+        session.prepare()
+        for bucket in member.buckets(session.layout.buckets):
+            bucket.unsynced |= not fresh
+        session.close_round(session.open_round(session.next_key()), Record(Kind.ROUND, late=True))
+    session.unsure = True
+
+
+def _adopt_changes(session: Session, member: Member) -> None:
+    """Follow a script that changed the wrapped optimizer's groups behind our back."""
+    if member.has_changed():
+        known = set(session.layout.slots)
+        ddp.schedule(member.group_params(), None)
+        adoption.adopt(session, member)
+        for key, slot in session.layout.slots.items():
+            if key not in known and slot.bucket is not None:
+                slot.bucket.unsynced = True
+
+
+def _announce(session: Session, member: Member) -> None:
+    """Tell the peers of this step. Only a rank that may have missed a round waits for theirs."""
+    optimizer = member.require_optimizer()
+    record = Record(Kind.STEP, digest=str(member.number).encode(), patient=session.unsure)
+    if not session.joining:
+        record.options = [plain_options(group, optimizer) for group in optimizer.param_groups]
+    if session.round is not None and session.round.speaks_for_late_ranks():
+        # They had nothing to clip or scale when the script did that here.
+        session.synchronize()
+        grads = (param.grad for param in member.group_params())
+        record.gradients = [None if grad is None else grad.detach().cpu() for grad in grads]
+    if not record.patient:
+        return session.check_later(record)
+    session.unsure = False
+    for theirs in _meet(session, record):
+        if theirs.gradients is not None and record.gradients is None:
+            session.synchronize()
+            for param, grad in zip(member.group_params(), theirs.gradients, strict=True):
+                param.grad = None if grad is None else grad.to(param.device)
+
+
+def _meet(session: Session, record: Record) -> list[Record]:
+    """Publish `record`, and take part in the peers' rounds until they do something else."""
+    while True:
+        key = session.next_key()
+        gather = session.publish(record)
+        session.settler.block(lambda: gather.done, gather.name, "other")  # noqa: B023
+        gather.wait()
+        records = gather.objects()
+        if common_kind(records) is not Kind.ROUND:
+            return records
+        record.followed += 1
+        with _private.plain_context():
+            session.follow(key, records, as_zero=record.kind is Kind.FOLLOW)
+
+
+def _averaging(session: Session, member: Member, closure: Callable[[], Any]) -> Callable[[], Any]:
+    """A closure that returns the mean loss, since optimizers such as LBFGS decide by it."""
+
+    def averaged() -> Any:
+        loss = closure()
+        with guard.lock, _private.unguarded():
+            catch_up(session, member)
+            is_number = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
+            value = float(loss.detach() if isinstance(loss, Tensor) else loss) if is_number else 0.0
+            records = _meet(session, Record(Kind.LOSS, loss=value, patient=True))
+            member.rounds_at_step, session.unsure = session.rounds, False
+            session.synchronize("optimizer")
+        if not is_number or type(member.optimizer()) in PER_TENSOR:
+            return loss
+        mean = sum(record.loss for record in records) / len(records)
+        return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean
+
+    return averaged
+
+
+@contextlib.contextmanager
+def join() -> Iterator[None]:
+    if world().size == 1 or session().joining:
+        yield
+        return
+    current = session()
+    current.joining = True
+    try:
+        yield
+        with guard.lock, _private.plain_context():
+            _outlast(current)
+    finally:
+        current.joining = False
+    guard.disarm()
+
+
+def _outlast(session: Session) -> None:
+    """Count as zero until every rank has run out, then take the state of the last to do so."""
+    session.drain()
+    record = Record(Kind.FOLLOW, patient=True)
+    while common_kind(records := _meet(session, record)) is not Kind.FOLLOW:
+        record.followed += 1
+    session.drain()
+    session.unsure = False
+    followed = [theirs.followed for theirs in records]
+    job, root = session.job, followed.index(min(followed))
+    optimizers = {member.number: member.optimizer() for member in session.layout.members}
+    alive = [number for number, optimizer in optimizers.items() if optimizer is not None]
+    everywhere = set(alive).intersection(*job.gather(job.channel(), alive, "leaving join()"))
+    for member in session.layout.members:
+        member.rounds_at_step = session.rounds
+        optimizer = optimizers[member.number]
+        if any(followed) and member.number in everywhere and optimizer is not None:
+            buffers = [buffer for _, buffer in member.named_buffers()]
+            replicate.copy_tensors(job, [p for _, p in member.named_params()] + buffers, root)
+            replicate.copy_optimizer(job, optimizer, root)
