@@ -22,6 +22,7 @@ from bytesched.comm.ordered import MpiCollectives, Ordered
 from bytesched.comm.progress import Progress, Waiters
 from bytesched.comm.pushpull import PushPull
 from bytesched.comm.recorder import Recorder
+from bytesched.comm.timeline import Timeline, pilot_for
 from bytesched.comm.transfer import Gather, Plan, Reduction, Transfer
 from bytesched.comm.watchdog import Carrier, Watchdog
 from bytesched.core import CreditTuner, Topology, cut, default_partition_bytes
@@ -47,7 +48,7 @@ class World:
         self.recorder = Recorder()
         # Front ends call it at the end of each step(). It returns settings to use from then on,
         # if any change, and does so on all ranks at the same step.
-        self.pilot: Callable[[], dict[str, Any]] | None = None
+        self.pilot: Callable[[], dict[str, Any]] | None = pilot_for(self)
         self._pid = os.getpid()
         self._closed = False
         self._channels = 0
@@ -71,6 +72,7 @@ class World:
         self._push_pull = PushPull(self.link, self.topology)
         collectives = MpiCollectives(mpi, self._comm.Dup(), self.link)
         self._ordered = Ordered(self.link, collectives, self.recorder)
+        self.timeline = Timeline(self)
         self._progress = Progress(self.link, self._waiters, self._watchdog.tick, self._fail)
         self.configure(settings)
 
@@ -78,6 +80,7 @@ class World:
         """Adopt the settings that belong to the link rather than to one transfer."""
         self.link.fixed_credit_bytes = settings.credit
         self._watchdog.timeout_s = settings.timeout
+        self.timeline.configure(settings)
 
     def channel(self) -> int:
         """A new number to make keys from; the same on ranks that ask in the same order."""
