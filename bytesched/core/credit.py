@@ -20,11 +20,12 @@ class CreditTuner:
         self._delivered = 0
 
     def observe(self, nbytes: int, sent_s: float, now_s: float, backlog: bool) -> None:
-        """Note a receipt. `backlog` says whether more tasks were waiting for credit."""
+        """Note a receipt. `backlog` says whether more bytes were queued or in flight."""
         if self._since_s is None:
             self._since_s, self._delivered = sent_s, 0
         self._delivered += nbytes
-        if self._delivered >= 2 * self.credit_bytes and now_s > self._since_s:
+        enough = self._delivered >= 2 * self.credit_bytes or now_s - self._since_s > 4 * QUEUE_S
+        if enough and now_s > self._since_s:
             rate = self._delivered / (now_s - self._since_s)
             self.bytes_per_s = (self.bytes_per_s + rate) / 2 if self.bytes_per_s else rate
             wanted = int(self.bytes_per_s * (QUEUE_S + 2 * self._round_trip_s))

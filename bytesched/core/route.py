@@ -60,7 +60,7 @@ class Topology:
             seat = self._host[owner].index(owner)
             top, mine = tuple(host[seat % len(host)] for host in self.hosts), self._host[rank]
             leader = mine[seat % len(mine)]
-        tiers = (Tier(mine, (leader,)),) if len(mine) > 1 else ()
+        tiers: tuple[Tier, ...] = (Tier(mine, (leader,)),) if len(mine) > 1 else ()
         if rank != leader:
             return Route(tiers, leader, ())
         sinks = top if exchange else (owner,)

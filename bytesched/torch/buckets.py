@@ -80,7 +80,7 @@ class Slot:
 def memory_order(tensor: Tensor) -> tuple[int, ...] | None:
     if tensor.is_contiguous():
         return None
-    return tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis)))
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis]))
 
 
 class Bucket:
@@ -139,10 +139,10 @@ class Bucket:
             flat = self.empty()
             self._packed = (flat, self.views(flat))
         flat = self._packed[0] if reuse and self._packed else self.empty()
-        pairs = [pair for pair in zip(self.views(flat), grads, strict=True) if pair[1] is not None]
+        pairs = [(v, g) for v, g in zip(self.views(flat), grads, strict=True) if g is not None]
         if len(pairs) < len(grads):
             flat.zero_()
-        _private.copy_each(*zip(*pairs, strict=True))
+        _private.copy_each([view for view, _ in pairs], [grad for _, grad in pairs])
         return flat, flat
 
 

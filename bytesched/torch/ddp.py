@@ -124,7 +124,8 @@ def schedule(params: Collection[Tensor], model: nn.Module | None) -> None:
     ids = set(map(id, params))
     wrappers: list[Any] = [] if model is None else list(model.modules())
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        wrappers += gc.get_objects()  # the script may have passed `ddp.module`
+        # The script may have passed `ddp.module`.
+        wrappers += [each for each in gc.get_objects() if issubclass(type(each), TorchDDP)]
     for wrapper in wrappers:
         if issubclass(type(wrapper), TorchDDP) and "module" in dir(wrapper):
             _refuse_if(ids, wrapper)

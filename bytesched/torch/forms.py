@@ -217,7 +217,7 @@ class Factors(Form):
         for index, start in enumerate(range(0, rows, step)):
             block = grad[start : start + step]
             block.addmm_(left[start : start + step], right, beta=0, alpha=1 / self.job.size)
-            digest.update(tensor_view(block))
+            digest.update(tensor_view(block).data)
             if index % 8 == 7:
                 yield
         name = self.bucket.name

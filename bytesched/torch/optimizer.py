@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,10 +62,7 @@ class ScheduledOptimizer(Optimizer):
         member.steps += 1
         if job.recorder.enabled:
             job.recorder.emit("step", "step", start_s, time.perf_counter())
-        if job.pilot is not None and (changes := job.pilot()):
-            job.configure(dataclasses.replace(member.settings, **changes))
-            if self._session is not None:
-                self._session.layout.change_settings(changes)
+        stepping.obey_pilot(job, self._session)
         return loss
 
     @torch.compiler.disable

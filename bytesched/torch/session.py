@@ -20,7 +20,7 @@ from bytesched.comm import Gather, Transfer, World, world
 from bytesched.torch import _private, ddp, guard
 from bytesched.torch.buckets import NEVER, Bucket, Slot
 from bytesched.torch.buffers import BufferSync, Place, buffer_places
-from bytesched.torch.forms import Factors, Share
+from bytesched.torch.forms import Dense, Factors, Share
 from bytesched.torch.habits import Habits
 from bytesched.torch.layout import Layout
 from bytesched.torch.records import Kind, Record, common_kind
@@ -279,10 +279,9 @@ class Session:
             elif any(grad is not None for grad in shipment.collect()):
                 shipment.send()
         if self.job.recorder.enabled:
-            now_s = time.perf_counter()
-            self.job.recorder.emit(
-                "ready", bucket.name, now_s, now_s, bucket.nbytes, bucket.priority
-            )
+            now_s, form = time.perf_counter(), (shipment.sent or Dense).label
+            fields = (bucket.nbytes, bucket.priority, form)
+            self.job.recorder.emit("ready", bucket.name, now_s, now_s, *fields)
 
     def _on_share(self, bucket: Bucket, share: Tensor) -> None:
         with guard.lock, _private.plain_context():

@@ -27,7 +27,7 @@ class Settler:
         """Settle `shipment`. `cause` is a key of `Habits`."""
         with guard.lock:
             recorder = self._job.recorder
-            if recorder.enabled and cause == "forward":
+            if recorder.enabled:
                 now_s = time.perf_counter()
                 recorder.emit("use", shipment.bucket.name, now_s, now_s)
             while shipment.stage is Stage.SEALED:
@@ -105,5 +105,5 @@ def _signals_held() -> Iterator[None]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        for number in caught:
-            signal.raise_signal(number)
+        for missed in caught:
+            signal.raise_signal(missed)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bytesched.comm import world
+from bytesched.comm import World, world
 from bytesched.torch import _private, adoption, ddp, deferral, guard, replicate
 from bytesched.torch.member import Member, plain_options
 from bytesched.torch.records import Kind, Record, common_kind
@@ -21,7 +21,8 @@ Closure = Callable[[], Any] | None
 
 
 def whole_step(optimizer: Optimizer, closure: Closure, args: Any, kwargs: Any) -> Any:
-    return optimizer.step(*(() if closure is None and not args else (closure, *args)), **kwargs)
+    given: Any = () if closure is None and not args else (closure, *args)
+    return optimizer.step(*given, **kwargs)
 
 
 def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: Any) -> Any:
@@ -56,6 +57,13 @@ def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: 
     session.habits.step()
     session.leave()
     return loss
+
+
+def obey_pilot(job: World, session: Session | None) -> None:
+    """Take the settings that `bytesched tune` wants tried. Called after each step."""
+    if job.pilot is not None and (changes := job.pilot()) and session is not None:
+        session.layout.change_settings(changes)
+        job.configure(session.layout.members[-1].settings)
 
 
 def catch_up(session: Session, member: Member) -> None:
@@ -163,6 +171,8 @@ def _outlast(session: Session) -> None:
     record = Record(Kind.FOLLOW, patient=True)
     while common_kind(records := _meet(session, record)) is not Kind.FOLLOW:
         record.followed += 1
+        if common_kind(records) is Kind.STEP:
+            obey_pilot(session.job, session)
     session.drain()
     session.unsure = False
     followed = [theirs.followed for theirs in records]

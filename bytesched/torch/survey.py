@@ -128,7 +128,7 @@ class Survey:
 def _feeders(roots: Sequence[Any]) -> dict[Any, list[Edge]]:
     """For each node of the graph, the edges along which it gets its gradient."""
     feeders: defaultdict[Any, list[Edge]] = defaultdict(list)
-    stack = list(
+    stack: list[Any] = list(
         {root.grad_fn if isinstance(root, Tensor) else root.node for root in roots} - {None}
     )
     for root in stack:
