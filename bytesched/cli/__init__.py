@@ -14,6 +14,8 @@ from bytesched.errors import ByteschedError, UsageError
 
 COMMANDS = {
     "run": "start a training script on several ranks and hosts",
+    "tune": "run a script for a few steps, and write the settings that suit it",
+    "report": "show where a trace's time went, and predict other clusters",
     "doctor": "check MPI, hosts, GPUs and links, and say how to mend what is wrong",
 }
 

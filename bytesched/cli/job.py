@@ -29,7 +29,7 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def add_cluster_options(parser: argparse.ArgumentParser) -> None:
+def add_cluster_options(parser: argparse.ArgumentParser, grace_s: int = 300) -> None:
     """Add the options that say where ranks run."""
     add, where = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("-np", "-n", "--np", type=_positive, metavar="N", help="ranks in all (default: one a slot)")
@@ -41,9 +41,9 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--grace",
         type=_positive,
-        default=300,
+        default=grace_s,
         metavar="SECONDS",
-        help="time to save after SIGTERM or SIGUSR1, even if a rank has died (default: 300)",
+        help=f"time to save once the job is told to end, even if a rank died (default: {grace_s})",
     )
     parser.set_defaults(config=None, timeline=None)
 
@@ -138,7 +138,7 @@ def _check_command(job: Job) -> None:
         raise UsageError(f"{script!r}: no such file")
 
 
-def _own_address(job: Job, interface: str | None) -> str | None:
+def own_address(job: Job, interface: str | None) -> str | None:
     """Where other hosts reach this one, or None if the job has no others."""
     if others := hosts.remote(job.hosts):
         address = hosts.address_towards(others)
@@ -162,6 +162,6 @@ def launch(
     """
     job = plan(args, extra_env)
     _check_command(job)
-    address = _own_address(job, args.interface)
+    address = own_address(job, args.interface)
     supervisor = Supervisor(job.ranks, address, args.tag_output, args.grace)
     return supervisor.run(job.argv(address), job.environ, until, stdout)

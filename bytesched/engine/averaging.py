@@ -51,23 +51,32 @@ class Group:
     """The parameters of one optimizer. It lives for as long as any of them does."""
 
     def __init__(self, optimizer: Optimizer, settings: Settings, channel: int) -> None:
-        self.optimizer, self.settings, self.channel = optimizer, settings, channel
+        self.optimizer, self.channel = optimizer, channel
         self.names = {p.leaf: name for name, p in optimizer.parameters.items()}
         self.steps = 0
         self.buckets: dict[Leaf, Bucket] = {}  # empty until a pass has shown the order of use
-        total_bytes = sum(p.var.data.nbytes for p in optimizer.parameters.values())
-        self.partition_bytes = settings.partition or default_partition_bytes(total_bytes)
+        self._order: list[str] = []
+        self.adopt(settings)
         averager().adopt(self)
+
+    def adopt(self, settings: Settings) -> None:
+        """Use `settings` from the next pass on. All ranks call this between the same passes."""
+        self.settings = settings
+        total_bytes = sum(p.var.data.nbytes for p in self.optimizer.parameters.values())
+        self.partition_bytes = settings.partition or default_partition_bytes(total_bytes)
+        if self.buckets:
+            self.lay_out(self._order)
 
     def follow(self, leaves: Sequence[Leaf]) -> _Pass | None:
         return averager().begin(leaves)
 
     def lay_out(self, names_by_first_use: Sequence[str]) -> None:
         everyone = self.optimizer.parameters
-        names = list(dict.fromkeys([*names_by_first_use, *everyone]))
+        self._order = names = list(dict.fromkeys([*names_by_first_use, *everyone]))
         values = [everyone[name].var.data for name in names]
         kinds: list[Any] = [(type(value), value.dtype) for value in values]
-        fused = fuse([value.nbytes for value in values], kinds, self.partition_bytes)
+        sizes = [value.nbytes for value in values]
+        fused = fuse(sizes, kinds, min(self.partition_bytes, default_partition_bytes(sum(sizes))))
         for priority, members in enumerate(fused, 1):
             name = names[members[0]] + (f" and {len(members) - 1} more" if members[1:] else "")
             bucket = Bucket(name, priority, [everyone[names[index]] for index in members])

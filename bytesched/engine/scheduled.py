@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Sequence
@@ -63,6 +64,10 @@ class ScheduledOptimizer:
         self.optimizer.step()
         if recorder.enabled:
             recorder.emit("step", "step", started_s, time.perf_counter())
+        if self._job.pilot is not None and (changes := self._job.pilot()):
+            for each in list(averager().groups.values()):
+                each.adopt(dataclasses.replace(each.settings, **changes))
+                self._job.configure(each.settings)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes in the block only add up. The next outside it, or `step()`, averages."""
@@ -116,6 +121,9 @@ class ScheduledOptimizer:
             if bucket := group.buckets.get(parameter.leaf):
                 recorder.emit("update", bucket.name, started_s, time.perf_counter(), [bucket.name])
 
-        self.optimizer.on_update = on_update if unused else None
+        if self.optimizer.clip_norm is not None:  # the norm is the first use of every gradient
+            while unused:
+                used(unused.pop())
+        self.optimizer.on_update = on_update if recorder.enabled else None
         for leaf, bucket in group.buckets.items():
             leaf.on_use = functools.partial(on_use, bucket.name) if unused else None
