@@ -6,6 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from bytesched import devices
+from bytesched.comm.device import Device, DeviceArray
 from bytesched.errors import UsageError
 
 
@@ -20,6 +22,29 @@ def tensor_view(tensor: Any) -> np.ndarray:
     if tensor.dtype is torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return np.asarray(tensor.numpy())
+
+
+def gpu_of(value: Any) -> Device | None:
+    """The GPU that holds `value`, if one does."""
+    if _is(value, "torch", "Tensor"):
+        index = devices.torch_index(value)
+        return None if index is None else devices.torch_gpu(index)
+    return devices.cupy_gpu(value.device.id) if _is(value, "cupy", "ndarray") else None
+
+
+def flat_view(value: Any) -> np.ndarray | DeviceArray:
+    """The memory of a contiguous array, flat, wherever it is."""
+    gpu = gpu_of(value)
+    return to_host(value).reshape(-1) if gpu is None else gpu.view(value.reshape(-1))
+
+
+def gpu_copy(value: Any) -> Any:
+    """A dense, contiguous copy of an array that is on a GPU, on the same one."""
+    if _is(value, "torch", "Tensor"):
+        dense = value.detach().to_dense()
+        return dense.new_empty(dense.shape).copy_(dense)
+    with value.device:
+        return value.copy(order="C")
 
 
 def to_host(value: Any) -> np.ndarray:

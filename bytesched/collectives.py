@@ -5,15 +5,18 @@ of the same kind. Each call first gathers what the ranks mean to do, so that a m
 error on every rank; a small array rides along with that and needs nothing more.
 """
 
+import dataclasses
 import itertools
+import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bytesched import arrays
 from bytesched.comm import Gather, Plan, Transfer, world
+from bytesched.comm.device import DeviceArray
 from bytesched.comm.fold import UFUNCS, fold
 from bytesched.errors import UsageError
 
@@ -40,6 +43,8 @@ def _start(name: str, op: str, x: Any, priority: float, root: int | None, copy: 
     """`op` is an operation of `Plan`, or "stack"."""
     job = world()
     key = ("call", next(_calls))
+    if op != "stack" and _stays_on_gpu(x):
+        return _start_on_gpu(key, Plan(name, op, priority, turn=key[1]), x, root, blocks=not copy)
     values = arrays.to_host(x)
     if op == "mean" and values.dtype.kind in "biu":
         values = values.astype(np.float64)
@@ -74,10 +79,8 @@ def _start(name: str, op: str, x: Any, priority: float, root: int | None, copy: 
         if gather.error is not None:
             return promise.fail(gather.error)
         intents, riders = zip(*gather.objects(), strict=True)
-        if len(set(intents)) > 1:
-            other = next(rank for rank, theirs in enumerate(intents) if theirs != intents[0])
-            message = f"rank {other} called {intents[other]}, but rank 0 called {intents[0]}."
-            promise.fail(UsageError(f"{message} Make the same calls on every rank."))
+        if error := _mismatch(intents):
+            promise.fail(error)
         elif small:
             combine(list(riders))
             promise.release()
@@ -90,6 +93,51 @@ def _start(name: str, op: str, x: Any, priority: float, root: int | None, copy: 
 
     job.gather_async(key, (intent, rider), name).add_done_callback(agree)
     return Handle(promise, lambda: arrays.like(out, x))
+
+
+def _stays_on_gpu(x: Any) -> bool:
+    """Whether `x` is a large array of floats on a GPU. Others are copied to the host."""
+    if arrays.gpu_of(x) is None or math.prod(x.shape) * x.itemsize <= SMALL_BYTES:
+        return False
+    return str(x.dtype).removeprefix("torch.") in ("float16", "bfloat16", "float32", "float64")
+
+
+def _start_on_gpu(key: Any, plan: Plan, x: Any, root: int | None, blocks: bool) -> Handle:
+    job, result = world(), arrays.gpu_copy(x)
+    out = arrays.flat_view(result)
+    assert isinstance(out, DeviceArray)
+    copied = out.device.record()
+    intent = f"{plan.name} of a {out.dtype.name} array of shape {tuple(x.shape)} on a GPU"
+    # While a call that does not block runs, the script may use a communicator of its own.
+    fits_nccl = blocks and job.gpus.serves(out.device)
+    promise = job.promise(plan.name)
+
+    def finish(transfer: Transfer) -> None:
+        promise.release() if transfer.error is None else promise.fail(transfer.error)
+
+    def agree(gather: Gather) -> None:
+        if gather.error is not None:
+            return promise.fail(gather.error)
+        intents, fits = zip(*gather.objects(), strict=True)
+        if error := _mismatch(intents):
+            return promise.fail(error)
+        settings = job.settings if all(fits) else dataclasses.replace(job.settings, backend="mpi")
+        source = out if root in (None, job.rank) else None
+        agreed = dataclasses.replace(plan, settings=settings)
+        job.reduce((key, "data"), source, out, agreed, copied).add_done_callback(finish)
+
+    job.gather_async(key, (intent, fits_nccl), plan.name).add_done_callback(agree)
+    return Handle(promise, lambda: result)
+
+
+def _mismatch(intents: Sequence[str]) -> UsageError | None:
+    for rank, intent in enumerate(intents):
+        if intent != intents[0]:
+            return UsageError(
+                f"rank {rank} called {intent}, but rank 0 called {intents[0]}. "
+                "Make the same calls on every rank."
+            )
+    return None
 
 
 def _allreduce(x: Any, op: str, priority: float, copy: bool) -> Handle:

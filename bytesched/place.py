@@ -49,4 +49,11 @@ def device() -> Any:
         index = local_rank() % torch.cuda.device_count()
         torch.cuda.set_device(index)
         return torch.device("cuda", index)
-    return "cpu"
+    try:
+        import cupy
+
+        index = local_rank() % cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError):  # CuPy raises where there is no GPU or no driver
+        return "cpu"
+    cupy.cuda.Device(index).use()
+    return f"cuda:{index}"

@@ -14,10 +14,13 @@ import numpy as np
 
 from bytesched import settings as settings_module
 from bytesched.comm.bootstrap import start_mpi
+from bytesched.comm.device import DeviceArray, DeviceReduction, Event
 from bytesched.comm.ending import Ending
 from bytesched.comm.fold import OPS
 from bytesched.comm.gathers import Gathers
+from bytesched.comm.gpus import Gpus
 from bytesched.comm.link import Link
+from bytesched.comm.nccl import Turn
 from bytesched.comm.ordered import MpiCollectives, Ordered
 from bytesched.comm.progress import Progress, Waiters
 from bytesched.comm.pushpull import PushPull
@@ -71,7 +74,8 @@ class World:
         self._gathers = Gathers(self.link)
         self._push_pull = PushPull(self.link, self.topology)
         collectives = MpiCollectives(mpi, self._comm.Dup(), self.link)
-        self._ordered = Ordered(self.link, collectives, self.recorder)
+        self._ordered = Ordered("mpi", self.link, collectives, self.recorder)
+        self.gpus = Gpus(self, self._waiters, self._post)
         self.timeline = Timeline(self)
         self._progress = Progress(self.link, self._waiters, self._watchdog.tick, self._fail)
         self.configure(settings)
@@ -87,8 +91,14 @@ class World:
         self._channels += 1
         return self._channels
 
-    def reduce(self, key: Hashable, source: Any, out: Any, plan: Plan) -> Reduction:
-        """Start combining every rank's `source` into `out`; see `Reduction`."""
+    def reduce(
+        self, key: Hashable, source: Any, out: Any, plan: Plan, ready: Event | None = None
+    ) -> Reduction:
+        """Start combining every rank's `source` into `out`; see `Reduction`.
+
+        Both are NumPy arrays, or else `DeviceArray`s as they will be at the event `ready`: by
+        default, once the current stream has done what it has been given.
+        """
         assert plan.op in OPS
         settings = plan.settings or self.settings
         collective = settings.op == "allreduce" and plan.op in ("mean", "sum")
@@ -97,9 +107,21 @@ class World:
         if cuts is None:
             partition_bytes = settings.partition or default_partition_bytes(out.nbytes)
             cuts = cut(out.size, out.itemsize, partition_bytes, self.size)
-        reduction = Reduction(self._waiters, key, source, out, plan, settings, cuts)
-        self._submit(reduction, self._ordered if collective else self._push_pull)
+        fields = (self._waiters, key, source, out, plan, settings, cuts)
+        if isinstance(out, DeviceArray):
+            # Also without a source: the allocator gives out memory that queued kernels still use.
+            reduction: Reduction = DeviceReduction(ready or out.device.record(), *fields)
+            self._submit(reduction, self.gpus)
+        else:
+            reduction = Reduction(*fields)
+            self._submit(reduction, self._ordered if collective else self._push_pull)
         return reduction
+
+    def turn(self, ranks: tuple[int, ...], name: str) -> Turn:
+        """Ask for a place in NCCL's order for another communicator's collective among `ranks`."""
+        turn = self.gpus.turn(ranks, name)
+        self._submit(turn, self.gpus)
+        return turn
 
     def gather_bytes(
         self, key: Hashable, data: np.ndarray, name: str, priority: float = URGENT
@@ -160,10 +182,16 @@ class World:
         self._progress.once(quiet, lambda: link.watch(self._comm.Ibarrier(), last.release))
         last.wait()
         self._progress.stop()
+        self.gpus.close()
         if len(self.topology.hosts) > 1:
             # Over TCP, MPICH's Finalize hangs if a peer answers its flush before finalising too.
             self._comm.Barrier()
             time.sleep(0.25)
+
+    def _post(self, action: Callable[[], None]) -> None:
+        """Run `action` on the progress thread at once: a GPU may be idle until it has run."""
+        self._progress.call(action)
+        self._waiters.progress_bell.ring()
 
     def _submit(self, transfer: Transfer, carrier: Starter) -> None:
         if os.getpid() != self._pid:

@@ -17,6 +17,8 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
 from bytesched import arrays
 from bytesched.comm import Plan, Reduction, World, world
 from bytesched.core import avatars, cut
@@ -73,12 +75,12 @@ class Connection:
         """
         cuts = cut(count, itemsize, partition_bytes, self.job.size if plan.owner is None else 1)
         parts = [_Avatar() for _ in cuts[1:]]
-        host = Cell()
 
         def start_barrier() -> None:
             self._travelling[key] = plan
-            host.data = arrays.to_host(real.data)
-            for part, view in zip(parts, avatars(host.data.reshape(-1), cuts), strict=True):
+            if isinstance(real.data, np.generic):  # a NumPy scalar cannot be written to
+                real.data = np.array(real.data)
+            for part, view in zip(parts, avatars(arrays.flat_view(real.data), cuts), strict=True):
                 part.data = view
 
         def start(index: int, part: _Avatar) -> None:
@@ -94,7 +96,6 @@ class Connection:
 
         def end_barrier() -> Any:
             del self._travelling[key]
-            real.data = arrays.like(host.data, real.data)
             return real.data
 
         name = plan.name

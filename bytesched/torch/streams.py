@@ -1,0 +1,66 @@
+"""Puts deferred work on the CUDA stream where the script would have put it.
+
+An update is queued late, by whichever thread and under whichever stream first needs a weight. It
+runs on the home stream, the one that ran the backward pass. A stream that the script has ordered
+after `step()` was ordered before the update was queued, so it is made to wait again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+gpus: set[int] = set()  # those whose tensors travel
+_followers: set[Any] = set()  # streams that have waited for another since the pass ended
+
+
+class Homes:
+    """The current stream of each GPU, at the end of a backward pass."""
+
+    def __init__(self) -> None:
+        self._streams = [torch.cuda.current_stream(index) for index in tuple(gpus)]
+        if self._streams:
+            _note_followers()
+            _followers.clear()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make them this thread's streams."""
+        with contextlib.ExitStack() as stack:
+            for home in self._streams:
+                if home != torch.cuda.current_stream(home.device):
+                    # Alone, `stream` would start CUDA on this thread's GPU as it leaves.
+                    stack.enter_context(torch.cuda.device(home.device))
+                    stack.enter_context(torch.cuda.stream(home))
+            yield
+
+    @contextlib.contextmanager
+    def in_order(self) -> Iterator[None]:
+        """As `current`, after the caller's work so far, and before its and the followers' next."""
+        for home in self._streams:
+            if home != (caller := torch.cuda.current_stream(home.device)):
+                home.wait_stream(caller)
+                _followers.add(caller)
+        with self.current():
+            yield
+        for follower in tuple(_followers):
+            for home in self._streams:
+                if follower != home:
+                    follower.wait_stream(home)
+
+
+@functools.cache
+def _note_followers() -> None:
+    """`wait_stream` and `wait_event` both come through `Event.wait`."""
+    wait = torch.cuda.Event.wait
+
+    @functools.wraps(wait)
+    def noting_wait(event: Any, stream: Any = None) -> None:
+        _followers.add(torch.cuda.current_stream() if stream is None else stream)
+        wait(event, stream)
+
+    torch.cuda.Event.wait = noting_wait  # type: ignore[method-assign,assignment]
