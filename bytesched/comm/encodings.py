@@ -4,13 +4,20 @@ Each looks at the values of each message and either carries all their bits or de
 names those that were applied, so ranks need not agree, and no choice here can change a result.
 """
 
+import time
 from typing import Any, Protocol
 
 import numpy as np
+import zstandard
+
+from bytesched.core import CreditTuner
 
 Steps = tuple[tuple[int, Any], ...]  # which encodings were applied, in order, with their details
 MIN_BYTES = 8 << 10
 SAMPLES = 64
+SLOW_BYTES_PER_S = 200e6  # on a faster link, coding exponents takes longer than it saves
+SPARE_SHARE = 0.4
+MAX_SPARE_S = 1.0
 
 
 class Encoding(Protocol):
@@ -94,18 +101,82 @@ def _ends_in_zeros(values: np.ndarray, mask: int) -> bool:
     return not (np.bitwise_or.reduce(_sample(bits)) & mask or np.bitwise_or.reduce(bits) & mask)
 
 
-ENCODINGS: tuple[Encoding, ...] = (Rows(), Bfloat16(), Float16())
+class Exponents:
+    """Huffman-codes the top byte of each value: a gradient's exponents span a narrow range."""
+
+    def __init__(self) -> None:
+        # With so small a hash table, zstd finds no matches and only its entropy coder works.
+        parameters = zstandard.ZstdCompressionParameters(
+            strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
+        )
+        self._compressor = zstandard.ZstdCompressor(compression_params=parameters)
+        self._decompressor = zstandard.ZstdDecompressor()
+
+    def encode(self, values: np.ndarray) -> tuple[Any, np.ndarray] | None:
+        if values.itemsize not in (2, 4):
+            return None
+        packed, rest = np.empty(values.nbytes, np.uint8), _bits(values)
+        *planes, tail = self._planes(packed, values)
+        for plane in planes:
+            np.copyto(plane, rest, casting="unsafe")
+            rest = np.right_shift(rest, 8 * plane.itemsize, np.empty_like(plane), casting="unsafe")
+        coded = np.frombuffer(self._compressor.compress(rest.data), np.uint8)
+        if coded.size >= tail.size:
+            return None
+        tail[: coded.size] = coded
+        return None, packed[: packed.size - tail.size + coded.size]
+
+    def decode(self, details: Any, packed: np.ndarray, out: np.ndarray) -> None:
+        *planes, tail = self._planes(packed, out)
+        rest = np.frombuffer(self._decompressor.decompress(tail.data), np.uint8)
+        for plane in reversed(planes):
+            wider = _bits(out) if plane is planes[0] else np.empty(out.size, np.uint16)
+            rest = np.left_shift(rest, 8 * plane.itemsize, wider, dtype=wider.dtype)
+            rest |= plane
+
+    @staticmethod
+    def _planes(packed: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
+        """The lower half of each value, the lower half of the rest, and room for the top bytes."""
+        count = values.size
+        if values.itemsize == 2:
+            return [packed[:count], packed[count:]]
+        return [packed[: 2 * count].view(np.uint16), *np.split(packed[2 * count :], [count])]
 
 
-def encode(values: np.ndarray) -> tuple[Steps, np.ndarray]:
-    """Apply every encoding that can carry the values."""
-    steps = []
-    for index, encoding in enumerate(ENCODINGS):
-        if values.nbytes >= MIN_BYTES and (result := encoding.encode(values)) is not None:
-            details, values = result
-            dtype = None if values.dtype.kind == "V" else values.dtype.str
-            steps.append((index, (details, dtype, values.size)))
-    return tuple(steps), values
+EXPONENTS = Exponents()
+ENCODINGS: tuple[Encoding, ...] = (Rows(), Bfloat16(), Float16(), EXPONENTS)
+
+
+class Encoder:
+    """Applies every encoding that can carry the values, and pays for itself.
+
+    Coding exponents saves a sixth of the bytes at a real cost in processor time. So it runs on
+    slow links only, and spends no more than a share of the time that training has waited.
+    """
+
+    def __init__(self, tuner: CreditTuner) -> None:
+        self._tuner = tuner
+        self._waited_s = self._spare_s = 0.0
+
+    def waited(self, total_s: float) -> None:
+        """Note how long training has waited for communication, in all."""
+        earned_s, self._waited_s = SPARE_SHARE * (total_s - self._waited_s), total_s
+        self._spare_s = min(MAX_SPARE_S, self._spare_s + earned_s)
+
+    def encode(self, values: np.ndarray) -> tuple[Steps, np.ndarray]:
+        affordable = self._spare_s > 0 and 0 < self._tuner.bytes_per_s < SLOW_BYTES_PER_S
+        steps = []
+        for index, encoding in enumerate(ENCODINGS):
+            if values.nbytes < MIN_BYTES or (encoding is EXPONENTS and not affordable):
+                break
+            start_s = time.perf_counter()
+            if (result := encoding.encode(values)) is not None:
+                details, values = result
+                dtype = None if values.dtype.kind == "V" else values.dtype.str
+                steps.append((index, (details, dtype, values.size)))
+            if encoding is EXPONENTS:
+                self._spare_s -= time.perf_counter() - start_s
+        return tuple(steps), values
 
 
 def decode(steps: Steps, payload: np.ndarray, out: np.ndarray) -> None:

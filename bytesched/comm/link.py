@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from bytesched.comm.encodings import Encoder
 from bytesched.comm.recorder import Recorder
 from bytesched.core import ByteTask, Core, CreditTuner, Event
 
@@ -52,6 +53,7 @@ class Link:
         self.size: int = comm.size
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.tuner = tuner
+        self.encoder = Encoder(tuner)
         self.fixed_credit_bytes: int | None = None
         self.core: Core[Send] = Core(self.tuner.credit_bytes)
         self.handlers: dict[str, Handler] = {"receipt": self._on_receipt}
@@ -62,7 +64,7 @@ class Link:
         self._outbox: defaultdict[int, list[tuple[Note, int, Any]]] = defaultdict(list)
         self._payloads: list[tuple[Send, np.ndarray]] = []
         self._unreceipted: dict[int, tuple[int, int, str, float, float]] = {}
-        self._tickets = 0
+        self._tickets = self._sending = 0
         self._status = mpi.Status()
         self._batches: defaultdict[int, deque[list[Any]]] = defaultdict(deque)
         # Parallel lists. An action's partial holds the request's buffer, which MPI does not.
@@ -72,6 +74,11 @@ class Link:
     @property
     def busy(self) -> bool:
         return bool(self._requests or self._unreceipted or self._outbox)
+
+    @property
+    def backlogged(self) -> bool:
+        """Whether bytes wait for credit or for room in a socket."""
+        return bool(self.core or self._sending)
 
     @property
     def credit_bytes(self) -> int:
@@ -108,6 +115,7 @@ class Link:
             self.watch(self._comm.Isend(batch, peer, NOTE_TAG), partial(_keep, batch))
         payloads, self._payloads = self._payloads, []
         for task, payload in payloads:
+            self._sending += 1
             request = self._comm.Isend(payload, task.peer, PAYLOAD_TAG)
             self.watch(request, partial(self._on_sent, task, payload))
 
@@ -176,6 +184,7 @@ class Link:
         landing[1]()
 
     def _on_sent(self, task: Send, payload: np.ndarray) -> None:
+        self._sending -= 1
         task.end()
 
     def _on_receipt(self, peer: int, note: Note, _: int) -> None:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -21,13 +20,11 @@ import numpy as np
 
 from bytesched.comm.link import Link
 
-E_ = os.environ.get
 IDLE_S = 0.02  # between polls when nothing is under way
-WAITING_S = float(E_("X_WAIT", 50e-6))  # the least, when a thread waits and its core is free
-COMPUTING_S = float(E_("X_COMP", 2e-3))  # and when polling takes the core from the model
-MAX_SLEEP_S = 0.01
-QUIET_POLLS = int(E_("X_QUIET", 3))
-BUSY_POLL_S = float(E_("X_BUSY", 6e-6))  # a poll that takes longer has moved bytes
+WAITING_S = 50e-6  # the least, when a thread waits and its core is free
+MAX_SLEEP_S = 0.008
+SOCKET_BYTES = 2 << 20  # what the kernel moves for us between two polls
+QUIET_POLLS = 3
 
 
 class Bell:
@@ -51,7 +48,7 @@ class Waiters:
     def __init__(self) -> None:
         self.failure: BaseException | None = None
         self.progress_bell = Bell()
-        self.since_s = 0.0
+        self.since_s = self.waited_s = 0.0
         self._bells: set[Bell] = set()
 
     def __bool__(self) -> bool:
@@ -63,9 +60,9 @@ class Waiters:
             return
         bell = Bell()
         self._bells.add(bell)
+        self.since_s = start_s = time.perf_counter()
+        end_s = start_s + limit_s
         try:
-            self.since_s = time.perf_counter()
-            end_s = self.since_s + limit_s
             self.progress_bell.ring()
             while not predicate() and (left_s := end_s - time.perf_counter()) > 0:
                 if self.failure is not None:
@@ -73,6 +70,7 @@ class Waiters:
                 bell.listen(min(left_s, 0.25))  # Python runs signal handlers only between waits
         finally:
             self._bells.discard(bell)
+            self.waited_s += time.perf_counter() - start_s
 
     def notify(self) -> None:
         for bell in tuple(self._bells):
@@ -92,8 +90,10 @@ class Progress:
         self._calls: deque[Callable[[], None]] = deque()
         self._chores: list[tuple[float, Iterator[None]]] = []  # most urgent first
         self._triggers: list[tuple[Callable[[], bool], Callable[[], None]]] = []
-        self._dozing = True
+        self.eager = False  # set where the model runs on a device, and polling costs it nothing
+        self._dozing = True  # whether a call should end the sleep
         self._stopping = False
+        self._empty_poll_s = 1.0  # the shortest of late
         self._thread = threading.Thread(target=self._run, name="bytesched-progress", daemon=True)
         self._thread.start()
 
@@ -138,9 +138,21 @@ class Progress:
                 link.moved_s = time.perf_counter()
             link.flush()
             before_s = clock()
-            moved = link.poll() or clock() - before_s > BUSY_POLL_S
-            quiet = 0 if moved and self._link.busy else quiet + 1
+            completed = link.poll()
+            # MPI does not say whether it moved a part of a message, but that takes time.
+            poll_s = clock() - before_s
+            self._empty_poll_s = min(1.02 * self._empty_poll_s, max(poll_s, 1e-6))
+            moved = completed or poll_s > 2 * self._empty_poll_s + 4e-6
+            quiet = 0 if moved and link.busy else quiet + 1
         link.flush()
+
+    def _computing_s(self) -> float:
+        """Each poll takes the core and its caches from the model: only keep the link full."""
+        link = self._link
+        if not link.backlogged:
+            return MAX_SLEEP_S
+        nbytes = min(SOCKET_BYTES, link.credit_bytes / 4)
+        return min(MAX_SLEEP_S, nbytes / (link.tuner.bytes_per_s or 1e9))
 
     def _rest(self) -> None:
         for trigger in [trigger for trigger in self._triggers if trigger[0]()]:
@@ -152,11 +164,12 @@ class Progress:
             self._link.moved_s = time.perf_counter()
             return
         now_s = time.perf_counter()
+        self._link.encoder.waited(self._waiters.waited_s)
         active = self._tick(now_s) or self._link.busy or bool(self._triggers)
         silence_s = now_s - max(self._link.moved_s, self._waiters.since_s)
-        least_s = WAITING_S if self._waiters else COMPUTING_S
+        least_s = WAITING_S if self._waiters or self.eager else self._computing_s()
         # The longer nothing has moved, the less a late poll matters.
         sleep_s = max(least_s, min(silence_s / 8, MAX_SLEEP_S)) if active else IDLE_S
-        self._dozing = sleep_s > COMPUTING_S
+        self._dozing = not active or bool(self._waiters) or self.eager or not self._link.busy
         if not self._calls:
             self._waiters.progress_bell.listen(sleep_s)

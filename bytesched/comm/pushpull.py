@@ -136,7 +136,7 @@ class Partition(ByteTask):
                 steps: encodings.Steps | None = None if values is None else ()
                 payload = values
                 if values is not None and reduction.settings.encodings:
-                    steps, payload = encodings.encode(values)
+                    steps, payload = self.link.encoder.encode(values)
                 wide = values is not None and values.dtype != dtype
                 packed.append(
                     ((kind, reduction.key, index, reduction.signature, steps, wide), payload)

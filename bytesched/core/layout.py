@@ -16,13 +16,12 @@ def default_partition_bytes(total_bytes: int) -> int:
 def cut(count: int, itemsize: int, partition_bytes: int, owners: int = 1) -> list[int]:
     """Boundaries, in elements, of near-equal partitions of at most `partition_bytes`.
 
-    Unless the pieces would be tiny, their number is a multiple of `owners`, so that each owner
-    has the same work. An empty array is one empty partition.
+    As far as the pieces do not get tiny, their number is a multiple of `owners`, so that each
+    owner has the same work. An empty array is one empty partition.
     """
     pieces = max(1, -(-count // max(1, partition_bytes // itemsize)))
     even = -(-pieces // owners) * owners
-    if count * itemsize >= even * MIN_SHARE_BYTES:
-        pieces = even
+    pieces = max(pieces, min(even, count * itemsize // MIN_SHARE_BYTES))
     return [count * index // pieces for index in range(pieces + 1)]
 
 
