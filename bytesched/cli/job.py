@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from bytesched import settings
+from bytesched import files, settings
 from bytesched.cli import hosts, keeper, mpirun
 from bytesched.cli.supervisor import Supervisor
 from bytesched.errors import UsageError
@@ -83,9 +83,8 @@ def _environ(args: argparse.Namespace, extra: Mapping[str, str]) -> dict[str, st
     if args.timeline is not None and settings.variable("timeline") not in extra:
         values["timeline"] = settings.parse("timeline", args.timeline, "--timeline")
     if "timeline" in values:
-        timeline = values["timeline"] = Path(values["timeline"]).absolute()
-        if timeline.is_dir() or not timeline.parent.is_dir():
-            raise UsageError(f"timeline {str(timeline)!r}: not a file in a folder that exists")
+        values["timeline"] = os.path.abspath(values["timeline"])
+        files.check_writable(values["timeline"], "timeline")
     return {
         "PYTHONUNBUFFERED": "1",
         **{name: value for name, value in given.items() if not name.startswith(_DROPPED)},

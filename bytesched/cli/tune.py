@@ -105,7 +105,7 @@ def main(args: argparse.Namespace) -> int:
 
 def verdict(outcome: procedure.Outcome) -> str:
     usual_s, best = outcome.defaults.measured_s, outcome.best
-    lines = [f"Priority order is {outcome.fifo.measured_s / best.measured_s:.2f}x as fast as FIFO."]
+    lines = [f"The defaults are {outcome.fifo.measured_s / usual_s:.2f}x as fast as FIFO order."]
     if best is not outcome.defaults:
         saved = 1 - best.measured_s / usual_s
         lines.append(f"{best.label.capitalize()} takes {saved:.0%} less time than the defaults.")

@@ -3,11 +3,11 @@
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
@@ -18,18 +18,18 @@ from bytesched.tune.profile import Span, cycles_of, steady_steps
 COLORS = {"forward": "#c9d3dd", "backward": "#7d8fa3", "update": "#f0b34a", "wait": "#d6453d"}
 LABELS = {"wait": "waiting", "update": "optimizer", "forward": "forward and the rest"}
 QUEUED = "#e4e4e4"
-ORDER_COLORS = "viridis"
+MARKERS = "osv^D"
+STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.titlelocation": "left"}
+STYLE |= {"axes.spines.top": False, "axes.spines.right": False}
 DRAWN_RANKS = 4
 NAMED_TENSORS = 16
 
 
 def draw(trace: Trace, trials: Sequence[Trial], kind: str) -> bytes:
     """The picture, as a file of that kind: png, svg or pdf. Rank 0 must have a whole step."""
-    style = {"text.parse_math": False, "font.size": 9, "axes.titlelocation": "left"}
-    style |= {"axes.spines.top": False, "axes.spines.right": False}
-    with matplotlib.rc_context(style):
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(10, 8.2 if trials else 5.2), layout="constrained")
-        parts = figure.subfigures(2, height_ratios=(5.2, 3)) if trials else [figure]
+        parts: Any = figure.subfigures(2, height_ratios=(5.2, 3)) if trials else [figure]
         shown = min(DRAWN_RANKS, len(trace.ranks))
         ranks, tensors = parts[0].subplots(2, sharex=True, height_ratios=(shown, 7))
         window = _window(trace)
@@ -73,8 +73,8 @@ def _draw_ranks(axes: Axes, trace: Trace, window: Span) -> None:
     _legend_above(axes, handles)
 
 
-def _legend_above(axes: Axes, handles: Sequence[object]) -> None:
-    place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+def _legend_above(axes: Axes, handles: Sequence[Artist]) -> None:
+    place: Any = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
     axes.legend(handles=handles, ncols=len(handles), frameon=False, **place)
 
 
@@ -83,14 +83,14 @@ def _draw_tensors(axes: Axes, events: list[Event], window: Span) -> None:
     priorities = {event.name: event.priority for event in events if event.kind == "ready"}
     rows = {name: row for row, name in enumerate(sorted(priorities, key=priorities.__getitem__))}
 
-    def bars(spans: list[tuple[str, float, float]], color: str, label: str) -> object:
+    def bars(spans: list[tuple[str, float, float]], color: str, label: str) -> Artist:
         spans = [span for span in spans if span[0] in rows]
         starts = [1e3 * (start_s - window[0]) for _, start_s, _ in spans]
         lengths = [1e3 * (end_s - start_s) for _, start_s, end_s in spans]
         axes.barh([rows[span[0]] for span in spans], lengths, 0.8, starts, color=color)
         return Patch(color=color, label=label)
 
-    def dots(kind: str, marker: str, color: str, label: str) -> object:
+    def dots(kind: str, marker: str, color: str, label: str) -> Artist:
         marks = [event for event in events if event.kind == kind and event.name in rows]
         times = [1e3 * (event.start_s - window[0]) for event in marks]
         places = [rows[event.name] for event in marks]
@@ -101,7 +101,7 @@ def _draw_tensors(axes: Axes, events: list[Event], window: Span) -> None:
     handles = [
         dots("ready", "o", "#33404d", "gradient ready"),
         bars(queues(events), QUEUED, "queued"),
-        bars(sends, "#2f7fc1", "on the link"),
+        bars(sends, "#2f7fc1", "in flight"),
         dots("use", "D", COLORS["wait"], "needed"),
     ]
     named = list(rows)[:: math.ceil(len(rows) / NAMED_TENSORS) or 1]
@@ -117,23 +117,30 @@ def _draw_tensors(axes: Axes, events: list[Event], window: Span) -> None:
 def _draw_sweep(axes: Axes, trials: Sequence[Trial], op: str) -> None:
     grid = [trial for trial in trials if trial.op == op and not trial.label]
     partitions = sorted({trial.partition for trial in grid})
-    colors = ScalarMappable(Normalize(0, max(1, len(partitions) - 0.5)), ORDER_COLORS)
     for index, partition in enumerate(partitions):
         line = sorted((t.credit, 1e3 * t.predicted_s) for t in grid if t.partition == partition)
-        color = colors.to_rgba(index)
-        axes.plot(*zip(*line, strict=True), ".-", color=color, label=units.size(partition))
+        color = matplotlib.colormaps["viridis"](index / len(partitions))
+        axes.plot(
+            *zip(*line, strict=True), ".-", color=color, label=f"{units.size(partition)} parts"
+        )
     timed = [trial for trial in trials if trial.op == op and trial.measured_s]
-    for number, trial in enumerate(timed):
-        point = trial.credit, 1e3 * trial.measured_s
-        axes.plot(*point, "*", color=COLORS["wait"], markersize=10)
-        side = {"xytext": (5, -10 if number % 2 == 0 else 4), "textcoords": "offset points"}
-        axes.annotate(trial.label, point, fontsize=8, **side)
+    for trial in timed:
+        marker = MARKERS[trials.index(trial) % len(MARKERS)]
+        style: Any = {
+            "color": COLORS["wait"],
+            "fillstyle": "none",
+            "label": f"{trial.label}, measured",
+        }
+        axes.plot(trial.credit, 1e3 * trial.measured_s, marker, markersize=7, **style)
     credits = sorted({trial.credit for trial in trials if not trial.label})
     axes.set_xscale("log", base=2)
     axes.set_xticks(credits, [units.size(credit) for credit in credits], fontsize=7)
     axes.minorticks_off()
-    axes.set_ylim(0, 1.15e3 * max(max(t.predicted_s, t.measured_s, 1e-6) for t in trials))
+    times = [1e3 * time_s for t in trials for time_s in (t.predicted_s, t.measured_s) if time_s]
+    least, most = min(times, default=0), max(times, default=1)
+    room = max(most - least, 0.2 * most)  # so that a flat sweep looks flat
+    axes.set_ylim(least - 0.15 * room, least + 1.6 * room)  # the legend goes on top
     axes.set_xlabel("credit")
-    axes.set_title(f"{op}: predicted" + (", and ★ measured" if timed else ""))
+    axes.set_title(f"Predicted steps under {op}")
     if partitions:
-        axes.legend(title="partition", ncols=3, frameon=False, fontsize=7, loc="lower left")
+        axes.legend(ncols=3, frameon=False, fontsize=7, loc="upper left")

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bytesched.comm.trace import Trace, Trial
 from bytesched.errors import UsageError
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
 def tune(remote: Remote, settings: Settings, say: Callable[[str], None]) -> Outcome:
     """`settings` are the script's. Leaves the job waiting for its next order."""
     # Sharded optimizer state is cut along partitions, and lives with their owners.
-    fixed = {"partition": settings.partition} if settings.shard_optimizer else {}
+    fixed: dict[str, Any] = {"partition": settings.partition} if settings.shard_optimizer else {}
     defaults, fifo = DEFAULTS._replace(**fixed), FIFO._replace(**fixed)
     say("warming up")
     remote.run(defaults._asdict(), WARM_UP_STEPS)

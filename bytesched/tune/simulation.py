@@ -174,7 +174,7 @@ class _Replay:
             return
         owner, share = next(self._owners), nbytes * (hosts - 1) / hosts
         push = _Message(bucket, share, priority)
-        pull = _Message(bucket, share, priority + AFTER_PUSHES * clips)
+        pull = _Message(bucket, share, AFTER_PUSHES + bucket.flow.priority if clips else priority)
         pulled = min(1.0, kept * hosts)
         push.funnel, push.funnel_bytes = ("in", owner), share * hosts * kept / count
         pull.funnel, pull.funnel_bytes = ("out", owner), share * hosts * pulled / count
