@@ -4,11 +4,12 @@ Three nets, all taken down when nothing is pending:
 
 - A pending tensor's class is swapped for a subclass with `__torch_function__`. That catches
   operators, `.data`, copying and pickling, on any thread.
-- A function mode catches what skips that protocol, such as `torch.tensor(p)`.
-- `Module.__getattr__` settles what it hands out, which covers C++ kernels and TorchScript
-  functions that are given `self.weight`.
+- A function mode catches what skips that protocol, such as `torch.tensor(p)`, and the uses of
+  what `Variable(p)`, DLPack and `torch.func` make of a tensor without asking it.
+- `Module.__getattr__` settles what it hands out, which covers C++ kernels that are given
+  `self.weight`. Custom autograd functions and TorchScript settle their arguments.
 
-None of them sees an alias or a C++ holder. Callers check for those, and do not defer then.
+None of them sees an earlier alias or a C++ holder. Callers check for those, and do not defer then.
 """
 
 from __future__ import annotations
@@ -36,6 +37,8 @@ class Keeper(Protocol):
 # Held while pending tensors are settled, so that another thread never sees half an update.
 lock = threading.RLock()
 _keepers: dict[int, Keeper] = {}  # by id of tensor; the keeper keeps the tensor alive
+_by_address: dict[int, Tensor] = {}  # the same tensors, by where their values begin
+_addresses: dict[int, int] = {}  # by id of tensor
 _PROPERTIES = "shape dtype device layout ndim requires_grad grad grad_fn is_leaf retains_grad "
 _PROPERTIES += "is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn itemsize nbytes"
 _METHODS = "size dim numel nelement stride element_size is_floating_point is_complex __len__ "
@@ -50,17 +53,33 @@ _NEEDS_NO_VALUES = {
 }
 
 
+_SEQUENCES = (list, tuple)
+_address = Tensor.data_ptr
+
+
 def settle(values: Iterable[Any], func: Any = None) -> bool:
     """Settle the pending tensors among `values`. Returns whether `func` has been taken over."""
     taken = False
     for value in values:
-        if type(value) in (list, tuple):
-            settle(value)
-        elif id(value) in _keepers:
+        if id(value) in _keepers:
             with lock:
                 keeper = _keepers.get(id(value))
                 taken = keeper is not None and keeper.touched(value, func)
+        elif type(value) is Tensor:
+            _settle_original(value)
+        elif isinstance(value, _SEQUENCES):
+            settle(value)
     return taken
+
+
+def _settle_original(tensor: Tensor) -> None:
+    """Settle the pending tensor whose memory `tensor` reads, if there is one."""
+    try:
+        original = _by_address.get(_address(tensor))
+    except RuntimeError:  # it has no memory of its own
+        original = torch.func.debug_unwrap(tensor)
+    if original is not None and original is not tensor:
+        settle([original])
 
 
 class _Pending:
@@ -86,14 +105,18 @@ class _Pending:
         settle([self])
         return self.__reduce_ex__(protocol)
 
+    def as_subclass(self, kind: type) -> Any:
+        settle([self])
+        return self.as_subclass(kind)
+
 
 def _use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-    if settle(args, func):
-        return args[0]
-    if kwargs:
-        settle(kwargs.values())
-        return func(*args, **kwargs)
-    return func(*args)
+    with _private.unguarded():  # the script's own modes must not see us look at addresses
+        if settle(args, func):
+            return args[0]
+        if kwargs:
+            settle(kwargs.values())
+    return func(*args, **kwargs) if kwargs else func(*args)
 
 
 _plain: dict[type, type] = {}
@@ -117,14 +140,17 @@ def can_protect(tensor: Tensor) -> bool:
 def protect(tensors: Iterable[Tensor | None], keeper: Keeper) -> bool:
     """Send uses of `tensors` to `keeper`. Returns False if some cannot be guarded."""
     complete = True
-    for tensor in tensors:
-        if tensor is not None and _keepers.get(id(tensor)) is not keeper:
-            pending = _pending_class(type(tensor))
-            if pending is None:
+    with _private.unguarded():
+        for tensor in tensors:
+            if tensor is None or _keepers.get(id(tensor)) is keeper:
+                continue
+            if (pending := _pending_class(type(tensor))) is None:
                 complete = False
-            else:
-                _keepers[id(tensor)] = keeper
-                tensor.__class__ = pending
+                continue
+            if tensor.layout is torch.strided and (address := _address(tensor)):
+                _by_address[address], _addresses[id(tensor)] = tensor, address
+            _keepers[id(tensor)] = keeper
+            tensor.__class__ = pending
     return complete
 
 
@@ -133,6 +159,7 @@ def release(tensors: Iterable[Tensor | None], keeper: Keeper) -> None:
         if _keepers.get(id(tensor)) is keeper:
             tensor.__class__ = _plain[type(tensor)]
             del _keepers[id(tensor)]
+            _by_address.pop(_addresses.pop(id(tensor), 0), None)
 
 
 class _Mode(TorchFunctionMode):
@@ -162,10 +189,32 @@ def _guarded_new(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
     return _parameter_new(cls, data, *args, **kwargs)
 
 
+def _settling(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _keepers:
+            with _private.unguarded():
+                for value in (*args, *kwargs.values()):
+                    settle(value.values() if isinstance(value, dict) else [value])
+        return function(*args, **kwargs)
+
+    return call
+
+
+@functools.cache
+def _watch_native_calls() -> None:
+    """These hand tensors to C++ with no look at their class."""
+    for kind in (torch.ScriptFunction, torch.ScriptMethod):
+        kind.__call__ = _settling(kind.__call__)  # type: ignore[method-assign]
+    # Below `Function.apply`, since scripts keep that bound method from before.
+    base: Any = torch.autograd.Function.__base__
+    base.apply = classmethod(_settling(lambda cls, *a, **k: super(base, cls).apply(*a, **k)))
+
+
 def arm() -> None:
     """Put up the wider nets, if anything is pending. Not from inside a backward pass."""
     if not _keepers:
         return disarm()
+    _watch_native_calls()
     nn.Module.__getattr__ = _guarded_getattr  # type: ignore[assignment,method-assign]
     nn.Parameter.__new__ = _guarded_new  # type: ignore[assignment,method-assign]
     if not getattr(_thread, "armed", False):

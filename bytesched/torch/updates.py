@@ -113,6 +113,16 @@ class PendingState(MutableMapping[Any, Any]):
         self._settle()
         return self._state
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._state)  # for isinstance
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._current(), name)
+
+    def __repr__(self) -> str:
+        return repr(self._current())
+
     def __getitem__(self, key: Any) -> Any:
         return self._current()[key]
 
