@@ -86,10 +86,18 @@ class DeviceArray:
 
 
 class Fence(NamedTuple):
-    """A point on NCCL's stream. Whoever has waited for it has waited for all lower numbers."""
+    """A point on NCCL's stream."""
 
     number: int
+    device: Device
     event: Event
+
+    def covers(self, other: Fence | None) -> bool:
+        return other is not None and other.number <= self.number
+
+    def wait(self) -> None:
+        """Make the current stream wait for it."""
+        self.device.wait(self.event)
 
 
 class DeviceReduction(Reduction):

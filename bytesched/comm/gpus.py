@@ -132,7 +132,7 @@ class Gpus:
         self._why_not = why_not_nccl(offers)
         self.backend = "mpi" if self._why_not else "nccl"
         if self._why_not is None:
-            self._collectives.open(device, offers[0].unique_id, self._copiers[device].inward)
+            self._collectives.open(device, offers[0].unique_id)
         undecided, self._undecided = self._undecided, []
         for reduction in undecided:
             self._route(reduction)

@@ -111,6 +111,7 @@ class World:
         if isinstance(out, DeviceArray):
             # Also without a source: the allocator gives out memory that queued kernels still use.
             reduction: Reduction = DeviceReduction(ready or out.device.record(), *fields)
+            self._progress.eager = True  # polling takes nothing from a model on a GPU
             self._submit(reduction, self.gpus)
         else:
             reduction = Reduction(*fields)

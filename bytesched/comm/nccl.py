@@ -74,7 +74,7 @@ class Turn(Transfer):
     def __init__(self, waiters: Waiters, key: Hashable, name: str, count: int) -> None:
         super().__init__(waiters, key, name)
         self.count = count  # of the ranks that take part
-        self.after: tuple[Device, Event] | None = None
+        self.after: Fence | None = None
         self.is_over: Callable[[], bool] = lambda: True
         self.handed_back = threading.Event()
 
@@ -107,9 +107,10 @@ class NcclCollectives:
         # A group ends as one, so the window must hold two.
         return min(GROUP_BYTES, self.credit_bytes // 2)
 
-    def open(self, device: Device, unique_id: Any, watcher: Worker) -> None:
+    def open(self, device: Device, unique_id: Any) -> None:
         """Connecting is a collective too, so it waits for the first launch."""
-        self._nccl, self._unique_id, self._watcher = load(), unique_id, watcher
+        self._nccl, self._unique_id = load(), unique_id
+        self._watcher = Worker("nccl-events", device, self._post)
         self._launcher = Worker("nccl", device, self._post, idle=self._check)
 
     def launch(self, pieces: Sequence[Piece], ended: Callable[[], None]) -> None:
@@ -129,6 +130,7 @@ class NcclCollectives:
         if self._launcher is not None:
             self._launcher.do(self._abort)
             self._launcher.stop(limit_s)
+            self._watcher.stop(limit_s)
 
     # On the launching thread
 
@@ -152,7 +154,7 @@ class NcclCollectives:
             nccl.groupEnd()
         for each in calls:
             each.inspect()
-        self._last = fence = Fence(next(self._numbers), device.record())
+        self._last = fence = Fence(next(self._numbers), device, device.record())
         for piece in pieces:
             if piece.last and isinstance(piece.reduction, DeviceReduction):
                 piece.reduction.fence = fence
@@ -160,9 +162,7 @@ class NcclCollectives:
         self._watcher.do(partial(_hold_until, fence.event, calls), ended)
 
     def _give_way(self, turn: Turn) -> None:
-        assert self._launcher is not None
-        if self._last is not None:
-            turn.after = (self._launcher.device, self._last.event)
+        turn.after = self._last
         self._others_running()
         self._turns.append(turn)
         self._post(turn.release)

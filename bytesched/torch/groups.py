@@ -64,8 +64,7 @@ def _in_turn(
     try:
         turn.wait()
         if turn.after is not None:
-            device, event = turn.after
-            device.wait(event)  # the group's own stream waits for the current one
+            turn.after.wait()  # the group's own stream waits for the current one
         work = run()
         # A blocking call runs on the current stream, and may return no work.
         signs = [devices.torch_gpu(index).record().query for index in tuple(streams.gpus)]

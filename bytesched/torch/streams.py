@@ -19,9 +19,13 @@ _followers: set[Any] = set()  # streams that have waited for another since the p
 
 
 class Homes:
-    """The current stream of each GPU, at the end of a backward pass."""
+    """The home stream of each GPU, for one round."""
 
     def __init__(self) -> None:
+        self._streams: list[Any] = []
+
+    def take(self) -> None:
+        """The backward pass has ended, on the current streams."""
         self._streams = [torch.cuda.current_stream(index) for index in tuple(gpus)]
         if self._streams:
             _note_followers()
