@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import importlib
+import logging
+import math
+import operator
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-import torch._dynamo.eval_frame as eval_frame
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.fx.passes.split_module import split_module
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _foreach_utils
 from torch.utils._device import DeviceContext
 
 _C: Any = torch._C
+_dynamo: Any = importlib.import_module("torch._dynamo")
 _optimizer_module = importlib.import_module("torch.optim.optimizer")
 
 # Within it, this thread's operations see neither our guards nor any other function override.
@@ -192,19 +199,29 @@ def stand_in(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) -> 
     return lambda: step(other)
 
 
-# Dynamo
+# Dynamo: entering compiled code
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep Dynamo out of `function` and all that it calls, at no cost for each call."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def before_compiled_code(action: Callable[[], None]) -> None:
     """Call `action` whenever compiled code is entered, before Dynamo checks its guards."""
-    original = eval_frame._callback_from_stance
+    original = _dynamo.eval_frame._callback_from_stance
 
     def callback_from_stance(callback: Any) -> Any:
         if callback is not None:  # None: code that Dynamo must leave alone
             action()
         return original(callback)
 
-    eval_frame._callback_from_stance = callback_from_stance
+    _dynamo.eval_frame._callback_from_stance = callback_from_stance
 
 
 def called_from_compiled_code() -> bool:
@@ -212,3 +229,203 @@ def called_from_compiled_code() -> bool:
     while frame is not None and frame.f_code.co_name != "compile_wrapper":
         frame = frame.f_back
     return frame is not None
+
+
+# Dynamo: compiling
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+_DYNAMO_NAMES = """convert_frame.CatchErrorsWrapper output_graph.OutputGraph.call_user_compiler
+    eval_frame._debug_get_cache_entry_list reset_code_caches utils.set_torch_function_mode_stack
+    guards.GuardBuilder"""
+_GUARD_NAMES = """TENSOR_MATCH GuardManager.add_tensor_match_guard GuardManager.add_type_match_guard
+    GuardManager.add_torch_function_mode_stack_guard"""
+
+
+class _Compiling(threading.local):
+    gated = False  # whether the graphs of the frame at hand go through `on_graph`
+    root: Any = None  # of the checks that are being built for it
+
+
+_compiling = _Compiling()
+
+
+def can_gate_graphs() -> bool:
+    """Whether this PyTorch has what `gate_graphs` and `overlook` use, and loads no saved graphs."""
+    try:
+        operator.attrgetter(*_DYNAMO_NAMES.split())(_dynamo)
+        operator.attrgetter(*_GUARD_NAMES.split())(_C._dynamo.guards)
+        return not _dynamo.config.caching_precompile
+    except AttributeError:
+        return False
+
+
+def gate_graphs(
+    on_frame: Callable[[Callable[[], bool], Callable[[], bool]], None],
+    on_graph: Callable[[fx.GraphModule, Sequence[Any], Backend], Callable[..., Any]],
+) -> None:
+    """Forget what has been compiled, and take part in all that will be.
+
+    `on_frame(compile, is_cached)` is called for a frame that no compiled code fits. `compile`
+    returns False if the new code must not be entered while anything is pending.
+    `on_graph(module, inputs, backend)` returns what is to run for each graph in that frame.
+    """
+    wrapper, output = _dynamo.convert_frame.CatchErrorsWrapper, _dynamo.output_graph.OutputGraph
+    convert, call_backend = wrapper.__call__, output.call_user_compiler
+
+    def convert_frame(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        results = []
+
+        def compile() -> bool:
+            before, _compiling.gated = _compiling.gated, True
+            try:
+                results.append(convert(self, frame, *args, **kwargs))
+                made = results[0].guarded_code
+                names = () if made is None else made.code.co_names
+                return _compiling.gated and "set_torch_function_mode_stack" not in names
+            finally:
+                _compiling.gated, _compiling.root = before, None
+
+        def is_cached() -> bool:
+            entries = _dynamo.eval_frame._debug_get_cache_entry_list(frame.f_code)
+            roots = (getattr(entry.guard_manager, "root", None) for entry in entries)
+            return any(root is not None and root.check(frame.f_locals) for root in roots)
+
+        on_frame(compile, is_cached)
+        return results[0]
+
+    def call_user_compiler(self: Any, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        if self.package is not None or self.shape_env.specializations:
+            _compiling.gated = False  # it is to be saved, or compiled again at run time
+        if self.export or not _compiling.gated:
+            return call_backend(self, module, inputs)
+        return on_graph(module, inputs, functools.partial(call_backend, self))
+
+    wrapper.__call__, output.call_user_compiler = convert_frame, call_user_compiler
+    _dynamo.reset_code_caches()
+
+
+def overlook(mode: TorchFunctionMode, other_class: Callable[[type], type | None]) -> None:
+    """Let gated code be entered with `mode` on the stack, and with tensors of `other_class`."""
+    guards = _C._dynamo.guards
+
+    def tensor_check(value: Tensor, *args: Any) -> Any:
+        size, stride, name, *notes, kind, keys = args
+        # Inputs keep PyTorch's own check, which explains a recompilation better.
+        held = isinstance(value, nn.Parameter) or "._buffers[" in name or name.endswith(".grad")
+        if not held or (other := other_class(kind)) is None:
+            return None
+        common = (_compiling.root, value, size, stride, name, *notes)
+        plain, swapped = (guards.TENSOR_MATCH(*common, each, keys) for each in (kind, other))
+        return lambda tensor: plain(tensor) or swapped(tensor), *notes
+
+    def type_check(type_id: int, *notes: Any) -> Any:
+        kind = {id(Tensor): Tensor, id(nn.Parameter): nn.Parameter}.get(type_id)
+        kinds = kind and (kind, other_class(kind))
+        return kinds and (lambda value: type(value) in kinds, *notes)
+
+    def mode_check(modes: list[Any], *notes: Any) -> Any:
+        def kinds(modes: list[Any]) -> list[type]:
+            return [type(each) for each in modes if each is not mode]
+
+        expected = kinds(modes)
+        return lambda _: kinds(_get_current_function_mode_stack()) == expected, *notes
+
+    def replace(name: str, make_check: Callable[..., Any]) -> None:
+        original = getattr(guards.GuardManager, name)
+
+        def add(manager: Any, *args: Any) -> Any:
+            # With other signatures than these, PyTorch's own check stays, and notices us.
+            with contextlib.suppress(TypeError, ValueError):
+                if _compiling.gated and (check := make_check(*args)):
+                    return manager.add_lambda_guard(*check)
+            return original(manager, *args)
+
+        setattr(guards.GuardManager, name, add)
+
+    def init(builder: Any, *args: Any, **kwargs: Any) -> None:
+        init_builder(builder, *args, **kwargs)
+        _compiling.root = builder.guard_manager.root
+
+    init_builder = _dynamo.guards.GuardBuilder.__init__
+    _dynamo.guards.GuardBuilder.__init__ = init
+    replace("add_tensor_match_guard", tensor_check)
+    replace("add_type_match_guard", type_check)
+    replace("add_torch_function_mode_stack_guard", mode_check)
+
+
+# Dynamo: cutting a graph
+
+
+def traced_value(node: fx.Node) -> Any:
+    """The fake tensor, symbol or other value that stood for the node's result."""
+    return node.meta.get("example_value")
+
+
+def traced_numel(tensor: Tensor) -> int:
+    """In the call that was traced. Unlike `int`, it does not make a dynamic size static."""
+    return math.prod(n if isinstance(n, int) else n.node.hint or 1 for n in tensor.shape)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(_C._storage_id(tensor)) if _C._has_storage(tensor) else id(tensor)
+
+
+def may_cut(module: fx.GraphModule) -> bool:
+    """For a graph that will have a backward pass, unless the script forbids DDP's cuts too."""
+    nodes = module.graph.nodes
+    return (
+        torch.is_grad_enabled()
+        and _dynamo.config.optimize_ddp in (True, "ddp_optimizer")
+        and next(module.parameters(), None) is None
+        and not any(
+            n.meta.get("unbacked_bindings") or n.target is torch.autograd.grad for n in nodes
+        )
+    )
+
+
+def compile_pieces(
+    module: fx.GraphModule, inputs: Sequence[Any], piece_of: Mapping[fx.Node, int], backend: Backend
+) -> Callable[..., Any] | None:
+    """Compile each piece alone, as Dynamo does for DDP. Returns None if that fails."""
+    try:
+        return _compile_pieces(module, inputs, piece_of, backend)
+    except _dynamo.exc.RestartAnalysis:
+        raise
+    except Exception:
+        logging.getLogger("bytesched").debug("A graph could not be cut.", exc_info=True)
+        return None
+
+
+def _compile_pieces(
+    module: fx.GraphModule, inputs: Sequence[Any], piece_of: Mapping[fx.Node, int], backend: Backend
+) -> Callable[..., Any]:
+    ddp: Any = importlib.import_module("torch._dynamo.backends.distributed")
+    whole = torch._guards.TracingContext.get()
+    joined = split_module(module, module, piece_of.__getitem__)
+    placeholders = module.graph.find_nodes(op="placeholder")
+    sources = {node.name: node.meta["grapharg"].source for node in placeholders}
+    for call in joined.graph.find_nodes(op="call_module"):
+        piece = joined.get_submodule(call.target)
+        piece.meta = module.meta
+        for node in piece.graph.find_nodes(op="placeholder"):
+            node._dynamo_source = sources.get(node.name)
+
+    class Compiler(ddp.SubmodCompiler):
+        def run_node(self, node: fx.Node) -> Any:
+            if node.op != "call_module":
+                return super().run_node(node)
+            # A backward graph is compiled late, and finds its metadata in the context. DDP's
+            # shared one is right only if every piece's is compiled once, from last to first.
+            context = copy.copy(whole)
+            context.ddp_optimizer_ctx = ddp.DDPOptimizerContext()
+            with torch._guards.tracing(context):
+                result = super().run_node(node)
+            context.ddp_optimizer_ctx = None
+            return result
+
+    compiler = Compiler(joined, backend, whole.fake_mode)
+    whole.ddp_optimizer_ctx = None
+    with _dynamo.utils._disable_saved_tensors_hooks_during_tracing():
+        compiler.run(*inputs)
+    joined.recompile()
+    return joined
