@@ -79,7 +79,8 @@ class Gates:
 
 def _gate(constants: list[Tensor], run: Callable[..., Any]) -> Callable[..., Any]:
     def gate(*args: Any) -> Any:
-        guard.settle((args, constants))
+        with _private.unguarded():
+            guard.settle((args, constants))
         if not guard.is_pending():
             guard.disarm()
         return run(*args)
