@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks import bf16
 from benchmarks.models import Workload
 from benchmarks.plan import VARIANTS, Loop
 
@@ -26,6 +27,8 @@ class Training:
         self.losses: list[float] = []
         self._loop = loop
         self._autocast = loop.autocast or workload.autocast
+        if self._autocast and not bf16.is_native():
+            bf16.emulate()
         self._batches = workload.batches(dist.get_rank())
         self._scaler = torch.amp.GradScaler("cpu", enabled=loop.scaler)
         self._no_sync = contextlib.nullcontext
