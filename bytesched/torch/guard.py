@@ -57,6 +57,11 @@ _SEQUENCES = (list, tuple)
 _address = Tensor.data_ptr
 
 
+def is_pending() -> bool:
+    return bool(_keepers)
+
+
+@_private.never_compiled
 def settle(values: Iterable[Any], func: Any = None) -> bool:
     """Settle the pending tensors among `values`. Returns whether `func` has been taken over."""
     taken = False
@@ -91,6 +96,7 @@ class _Pending:
         return _plain[cls](*args, **kwargs)  # `type(p)(...)` must not make a pending tensor
 
     @classmethod
+    @_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _NEEDS_NO_VALUES:
             with _private.unguarded_subclasses():
@@ -123,7 +129,7 @@ _plain: dict[type, type] = {}
 
 
 @functools.cache
-def _pending_class(kind: type) -> type | None:
+def pending_class(kind: type) -> type | None:
     if kind in _plain or _private.overrides_functions(kind):
         return None
     members = {name: value for name, value in vars(_Pending).items() if name != "__module__"}
@@ -134,7 +140,7 @@ def _pending_class(kind: type) -> type | None:
 
 
 def can_protect(tensor: Tensor) -> bool:
-    return _pending_class(type(tensor)) is not None
+    return pending_class(type(tensor)) is not None
 
 
 def protect(tensors: Iterable[Tensor | None], keeper: Keeper) -> bool:
@@ -144,7 +150,7 @@ def protect(tensors: Iterable[Tensor | None], keeper: Keeper) -> bool:
         for tensor in tensors:
             if tensor is None or _keepers.get(id(tensor)) is keeper:
                 continue
-            if (pending := _pending_class(type(tensor))) is None:
+            if (pending := pending_class(type(tensor))) is None:
                 complete = False
                 continue
             if tensor.layout is torch.strided and (address := _address(tensor)):
@@ -163,18 +169,20 @@ def release(tensors: Iterable[Tensor | None], keeper: Keeper) -> None:
 
 
 class _Mode(TorchFunctionMode):
+    @_private.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _keepers and func not in _NEEDS_NO_VALUES:
             return _use(func, args, kwargs)
         return func(*args, **(kwargs or {}))
 
 
-_mode = _Mode()
+mode = _Mode()
 _thread = threading.local()  # modes belong to a thread
 _module_getattr: Callable[[nn.Module, str], Any] = nn.Module.__getattr__
 _parameter_new = vars(nn.Parameter)["__new__"]
 
 
+@_private.never_compiled
 def _guarded_getattr(module: nn.Module, name: str) -> Any:
     value = _module_getattr(module, name)
     if id(value) in _keepers:
@@ -184,12 +192,14 @@ def _guarded_getattr(module: nn.Module, name: str) -> Any:
     return value
 
 
+@_private.never_compiled
 def _guarded_new(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
     settle([data])  # Parameter refuses a tensor that changes class under it
     return _parameter_new(cls, data, *args, **kwargs)
 
 
 def _settling(function: Callable[..., Any]) -> Callable[..., Any]:
+    @_private.never_compiled
     def call(*args: Any, **kwargs: Any) -> Any:
         if _keepers:
             with _private.unguarded():
@@ -218,7 +228,7 @@ def arm() -> None:
     nn.Module.__getattr__ = _guarded_getattr  # type: ignore[assignment,method-assign]
     nn.Parameter.__new__ = _guarded_new  # type: ignore[assignment,method-assign]
     if not getattr(_thread, "armed", False):
-        _private.insert_mode(_mode)
+        _private.insert_mode(mode)
         _thread.armed = True
 
 
@@ -226,7 +236,7 @@ def disarm() -> None:
     """Take down the wider nets, as far as that is possible from here."""
     # Autograd restores the mode stack after each node, and would put the mode back.
     if getattr(_thread, "armed", False) and not _private.in_backward():
-        _thread.armed = not _private.remove_mode(_mode)
+        _thread.armed = not _private.remove_mode(mode)
         if not _thread.armed:
             nn.Module.__getattr__ = _module_getattr  # type: ignore[assignment,method-assign]
             nn.Parameter.__new__ = _parameter_new  # type: ignore[method-assign]

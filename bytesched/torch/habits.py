@@ -13,8 +13,8 @@ ADVICE = {
     "TorchScript) cannot be guarded, so it is waited for; keep a clone() instead",
     "optimizer": "this optimizer, or a step hook on it, needs all gradients at once; an "
     "optimizer from torch.optim without hooks keeps the overlap",
-    "compiled": "this compiled code needs all its weights on entry; compile without graph "
-    "breaks, as a whole or block by block, to keep the overlap",
+    "compiled": "compiled code that inspects a weight's type or enters a function mode, such "
+    "as `with torch.device(...)`, makes all compiled code wait on entry; move that out of it",
 }
 MIN_STEPS = 10
 MIN_SHARE = 0.1

@@ -20,6 +20,7 @@ from bytesched.comm import Gather, Transfer, World, world
 from bytesched.torch import _private, ddp, guard
 from bytesched.torch.buckets import NEVER, Bucket, Slot
 from bytesched.torch.buffers import BufferSync, Place, buffer_places
+from bytesched.torch.compiled import Gates
 from bytesched.torch.forms import Dense, Factors, Share
 from bytesched.torch.habits import Habits
 from bytesched.torch.layout import Layout
@@ -55,12 +56,13 @@ class Session:
         self._buffers: BufferSync | None = None
         self._began_s = 0.0
         _private.wrap_backward(self._backward)
-        _private.before_compiled_code(self._before_compiled)
+        self.gates = Gates(self.layout, lambda: self.synchronize("compiled"))
         os.register_at_fork(before=self._before_fork)
         job.before_exit(self.drain)
 
     # Waiting
 
+    @_private.never_compiled
     def synchronize(self, cause: str = "other") -> None:
         """Finish every deferred delivery and update."""
         with guard.lock:
@@ -93,9 +95,6 @@ class Session:
         ddp.unschedule([param for param in before if id(param) not in self.layout.slots])
         if not self.layout.members:
             self._candidates, self._places, self._clipping = [], [], False
-
-    def _before_compiled(self) -> None:
-        self.synchronize("compiled")
 
     def _before_fork(self) -> None:
         # A child has no progress thread, so it could never wait for a weight.
@@ -190,8 +189,8 @@ class Session:
 
     def leave(self) -> None:
         """Return to the script, with the guards up."""
-        if self.settler.pending and _private.called_from_compiled_code():
-            self.synchronize("compiled")  # Dynamo would trace the guards
+        if self.settler.pending:
+            self.gates.resume()
         guard.arm()
 
     # A backward pass
