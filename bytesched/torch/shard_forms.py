@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bytesched.arrays import to_host
 from bytesched.comm.fetch import Address, Fetch
-from bytesched.torch import _private
+from bytesched.torch import _private, guard
 from bytesched.torch.forms import FORMS, Form, Share
 from bytesched.torch.shard_split import Split, block_sums, from_host
 
@@ -105,12 +105,15 @@ class Scattered(Form):
     def _is_wanted(self) -> bool:
         """Whether the script can still reach a gradient that is to hold the mean."""
         grads, zeroed = self.shipment.grads, set(map(id, self.shipment.zeroed))
-        return any(
-            grads[place] is not None
-            and id(grads[place]) not in zeroed
-            and (_references(grads, place) > _UNSHARED or _private.native_holders(grads[place]))
-            for place in range(len(grads))
-        )
+        with _private.plain_context():
+            return any(
+                grads[place] is not None
+                and id(grads[place]) not in zeroed
+                and (
+                    _references(grads, place) > _unshared() or _private.native_holders(grads[place])
+                )
+                for place in range(len(grads))
+            )
 
     def _fetch(self) -> None:
         job, bucket = self.job, self.bucket
@@ -163,5 +166,15 @@ def _references(values: list[Any], place: int) -> int:
     return sys.getrefcount(values[place])
 
 
-_UNSHARED = _references([[]], 0)
+@cache
+def _unshared() -> int:
+    """The references to a pending gradient that the script has let go of."""
+    keeper: Any = object()
+    probe = [torch.empty(1, device="cpu")]
+    guard.protect(probe, keeper)
+    count = _references(probe, 0)
+    guard.release(probe, keeper)
+    return count
+
+
 SHARDED_FORMS = FORMS | {form.label: form for form in (Scattered, ScatteredAgain, ScatteredShare)}
