@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from bytesched import exits
+from bytesched import lineage as lineage  # which claims the rank, before any child can
 from bytesched.errors import ByteschedError, LaunchError, PeerError, UsageError
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from bytesched import exits
+from bytesched import exits, signals
 from bytesched.errors import ByteschedError
 
 GRACE_S = 1.5  # for the training thread to raise a failure itself, with its own traceback
-PREEMPTION_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+PREEMPTION_SIGNALS = signals.PREEMPTION_SIGNALS
 
 
 class Ending:
@@ -49,8 +49,12 @@ class Ending:
     def _reap(self, error: BaseException) -> None:
         time.sleep(GRACE_S)
         main = threading.main_thread().ident or 0
-        # A pre-emption handler may be writing a checkpoint.
-        while self._preempted or in_preemption_handler(sys._current_frames().get(main)):
+        # The script may be writing a checkpoint, in its handler or after it.
+        while (
+            self._preempted
+            or (signals.preempted() and not self._ended)
+            or in_preemption_handler(sys._current_frames().get(main))
+        ):
             time.sleep(0.1)
         self._report(error)
         self._abort(1)
@@ -75,7 +79,7 @@ class Ending:
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         self._previous_hook(kind, error, trace)
-        if os.getpid() == self._pid:
+        if os.getpid() == self._pid and not signals.preempted():
             self._abort(_status_of(error))
 
     def _on_exit(self) -> None:
@@ -84,12 +88,14 @@ class Ending:
         self._ended = True
         last = exits.last
         self._preempted = last is not None and any(map(_is_preemption_handler, last.callers))
-        if self._size > 1 and not self._preempted:
-            trace = getattr(sys, "last_traceback", None)
-            if trace is not None and trace.tb_frame.f_back is None:  # past a later excepthook
-                self._abort(_status_of(sys.last_value))
-            if last is not None and last.status:
-                self._abort(last.status)
+        status = 0 if last is None else last.status
+        trace = getattr(sys, "last_traceback", None)
+        if trace is not None and trace.tb_frame.f_back is None:  # past a later excepthook
+            status = _status_of(sys.last_value)
+        # A peer that is saving must outlive this rank's failure, and may need it to be served.
+        self._preempted |= bool(status) and signals.preempted()
+        if self._size > 1 and status and not self._preempted:
+            self._abort(status)
         try:
             if not self._preempted:  # ranks leave at different points, so nothing will complete
                 for action in reversed(self.actions):

@@ -155,10 +155,14 @@ def product_input(node: Any) -> tuple[Tensor, int] | None:
     """
     kind = type(node).__name__
     if kind == "AddmmBackward0" and node._saved_alpha == 1:
-        return None if node._raw_saved_mat1.unpack_hook else (node._saved_mat1, 2)
+        return None if _has_hook(node._raw_saved_mat1) else (node._saved_mat1, 2)
     if kind == "MmBackward0":
-        return None if node._raw_saved_self.unpack_hook else (node._saved_self, 1)
+        return None if _has_hook(node._raw_saved_self) else (node._saved_self, 1)
     return None
+
+
+def _has_hook(saved: Any) -> bool:
+    return bool(getattr(saved, "unpack_hook", True))  # a PyTorch that cannot tell may have one
 
 
 def is_only_hook(handle: Any) -> bool:

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from bytesched.errors import UsageError
 from bytesched.torch import _private, guard, replicate
 from bytesched.torch.buckets import memory_order
+from bytesched.torch.buffers import models_with_buffers
 from bytesched.torch.member import Member, plain_options
 from bytesched.torch.session import Session
 
@@ -46,6 +47,8 @@ def adopt(session: Session, member: Member) -> None:
         layout.add(member, named, orders)
         if is_new:
             member.rounds_at_step = session.rounds
+        if buffers and member.model is not None:
+            models_with_buffers.add(member.model)
         session.prepare()
 
 
@@ -58,7 +61,7 @@ def _facts(
     facts = [(f"the setting {name}", f"is {value}") for name, value in settings.items()]
     facts.append(("the optimizer", f"is {type(optimizer).__name__}"))
     # The constructor's arguments only: the groups may differ where rank 0 alone has resumed.
-    defaults = plain_options(optimizer.defaults, optimizer)
+    defaults = plain_options(getattr(optimizer, "defaults", {}), optimizer)
     facts += [
         ("the learning rate (lr)" if name == "lr" else f"the optimizer's {name}", f"is {value}")
         for name, value in defaults.items()

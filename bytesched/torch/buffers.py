@@ -1,45 +1,119 @@
-"""Buffers follow rank 0: each round brings its values, to be written at their next use."""
+"""Buffers follow rank 0: each round brings its values, to be written at their next use.
+
+Small ones travel together. A large one travels only if some rank's copy differs, so that a
+constant table or mask costs no bytes. One whose shape or type is not rank 0's stays as it is.
+"""
 
 from __future__ import annotations
 
+import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
-from bytesched.comm import Plan, World
+from bytesched.comm import Gather, Plan, Transfer, World
+from bytesched.signals import UNDISTURBED
 from bytesched.torch import _private, guard, wire
 from bytesched.torch.replicate import as_bytes, from_bytes, overwrite
 
-Place = tuple[MutableMapping[str, Any], str]  # a module's table of buffers, and a name in it
+LARGE_BYTES = 128 << 10
+
+Place = MutableMapping[str, Any]  # a module's table of buffers
+Label = tuple[int, str, tuple[int, ...], torch.dtype]  # its place, name, shape and type
+
+# Those that had buffers when they were wrapped, which is so on all ranks or on none.
+models_with_buffers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def buffer_places(models: Iterable[nn.Module]) -> list[Place]:
-    modules = {id(module): module for model in models for module in model.modules()}
-    tables = map(_private.buffer_table, modules.values())
-    return [(table, name) for table in tables for name, _ in table.items()]
+    chosen = (model for model in models if model in models_with_buffers)
+    modules = {id(module): module for model in chosen for module in model.modules()}
+    return list(map(_private.buffer_table, modules.values()))
+
+
+class Offer(NamedTuple):
+    """What a rank tells its peers."""
+
+    digests: dict[Label, bytes | None]  # of its large buffers; None for one on a GPU
+    groups: list[tuple[list[Label], np.ndarray]] | None  # its small ones, if it may lead
 
 
 class BufferSync:
     """One broadcast. The lowest rank that `offers` its values leads."""
 
     def __init__(self, job: World, key: Hashable, places: list[Place], offers: bool) -> None:
-        self._places = [place for place in places if _is_dense(place[0][place[1]])]
-        self._buffers: list[Tensor] = [table[name] for table, name in self._places]
-        self._sizes = [buffer.numel() * buffer.itemsize for buffer in self._buffers]
-        self._flat = torch.empty(sum(self._sizes), dtype=torch.uint8)
-        if offers and self._buffers:
-            torch.cat([as_bytes(buffer).cpu() for buffer in self._buffers], out=self._flat)
-        plan = Plan("the model's buffers", "first", owner=0 if len(self._flat) < 1 << 20 else None)
-        self.transfer = wire.reduce(job, key, self._flat if offers else None, self._flat, plan)
+        self._job, self._key, self._places = job, key, places
+        self._buffers: dict[Label, Tensor] = {
+            (index, name, tuple(buffer.shape), buffer.dtype): buffer
+            for index, table in enumerate(places)
+            for name, buffer in table.items()
+            if buffer is not None and buffer.layout == torch.strided and not buffer.is_meta
+        }
+        self._groups: list[tuple[list[Label], np.ndarray]] = []  # the leader's
+        self._large: dict[Label, Tensor] = {}  # as bytes: this rank's, and then the leader's
+        self.transfer = job.promise("the model's buffers")
+        gather = job.gather_async(key, self._offer(offers), self.transfer.name)
         if offers and job.rank == 0:
-            self._buffers = []
+            self._buffers = {}
+        self._due: list[Transfer] = []
+        gather.add_done_callback(self._on_offers)
+
+    def _offer(self, offers: bool) -> Offer:
+        digests: dict[Label, bytes | None] = {}
+        small: defaultdict[Hashable, list[Label]] = defaultdict(list)
+        for label, buffer in self._buffers.items():
+            if buffer.nbytes >= LARGE_BYTES:
+                data = as_bytes(buffer)
+                digests[label] = xxhash.xxh3_128_digest(data.numpy().data) if data.is_cpu else None
+                if offers:
+                    self._large[label] = data.to("cpu", copy=True)
+            elif offers:
+                small[buffer.dtype, buffer.device].append(label)
+        groups = []
+        for labels in small.values():
+            flat = torch.cat([self._buffers[label].reshape(-1) for label in labels])
+            groups.append((labels, as_bytes(flat).cpu().numpy()))
+        return Offer(digests, groups if offers else None)
+
+    def _on_offers(self, gather: Gather) -> None:
+        """On the progress thread."""
+        if gather.error is not None:
+            return self.transfer.fail(gather.error)
+        offers: list[Offer] = gather.objects()
+        mine, self._large = self._large, {}
+        leader = next((rank for rank, offer in enumerate(offers) if offer.groups is not None), None)
+        if leader is not None:
+            self._groups = offers[leader].groups or []
+            leads = leader == self._job.rank
+            for index, (label, digest) in enumerate(offers[leader].digests.items()):
+                if digest is None or any(o.digests.get(label, digest) != digest for o in offers):
+                    nbytes = torch.Size(label[2]).numel() * label[3].itemsize
+                    flat = mine[label] if leads else torch.empty(nbytes, dtype=torch.uint8)
+                    self._large[label], plan = flat, Plan(self.transfer.name, "first")
+                    key = (self._key, index)
+                    self._due.append(
+                        wire.reduce(self._job, key, flat if leads else None, flat, plan)
+                    )
+        self._on_large(gather)
+
+    def _on_large(self, ended: Transfer) -> None:
+        if ended.error is not None:
+            self.transfer.fail(ended.error)
+        elif self._due:
+            self._due.pop().add_done_callback(self._on_large)
+        else:
+            self.transfer.release()
 
     def defer(self) -> None:
         """Write the buffers at their next use, or now if such a use could go unseen."""
-        seen = not any(_private.has_alias(b) or _private.native_holders(b) for b in self._buffers)
-        if self.transfer.done or not (seen and guard.protect(self._buffers, self)):
+        buffers = self._buffers.values()
+        seen = not any(_private.has_alias(b) or _private.native_holders(b) for b in buffers)
+        if self.transfer.done or not (seen and guard.protect(buffers, self)):
             self.settle()
 
     def touched(self, tensor: Tensor, func: Any) -> bool:
@@ -50,19 +124,28 @@ class BufferSync:
         with guard.lock:
             if self._buffers:
                 self.transfer.wait()
-            buffers, self._buffers = self._buffers, []
-            parts = self._flat.split(self._sizes) if buffers else ()
-            with _private.plain_context():
-                replaced: dict[int, Tensor] = {}
-                for (table, name), buffer, part in zip(self._places, buffers, parts, strict=False):
-                    if not _private.native_holders(buffer):
-                        overwrite(buffer, from_bytes(part, buffer))
-                    elif table[name] is buffer and not torch.equal(as_bytes(buffer).cpu(), part):
-                        # Autograd may have saved it for a backward pass that is still to come.
-                        value = torch.empty_like(buffer).copy_(from_bytes(part, buffer))
-                        table[name] = replaced.setdefault(id(buffer), value)
-            guard.release(buffers, self)
+            buffers, self._buffers = self._buffers, {}
+            with UNDISTURBED, _private.plain_context():
+                if buffers:
+                    self._write(buffers)
+                guard.release(buffers.values(), self)
 
-
-def _is_dense(buffer: Tensor | None) -> bool:
-    return buffer is not None and buffer.layout == torch.strided and not buffer.is_meta
+    def _write(self, buffers: dict[Label, Tensor]) -> None:
+        values: dict[Label, Tensor] = {}
+        for labels, data in self._groups:
+            sizes = [torch.Size(label[2]).numel() for label in labels]
+            flat = torch.tensor(data) if len(data) else torch.empty(0, dtype=torch.uint8)
+            device = next((buffers[label].device for label in labels if label in buffers), None)
+            parts = flat.to(device).view(labels[0][3]).split(sizes)
+            values.update(zip(labels, parts, strict=True))
+        for label in self._large.keys() & buffers.keys():
+            values[label] = from_bytes(self._large[label], buffers[label])
+        replaced: dict[int, Tensor] = {}
+        for label in values.keys() & buffers.keys():
+            place, name, shape, _ = label
+            table, buffer, value = self._places[place], buffers[label], values[label].view(shape)
+            if not _private.native_holders(buffer):
+                overwrite(buffer, value)
+            elif table[name] is buffer and not torch.equal(buffer, value.to(buffer.device)):
+                # Autograd may have saved it for a backward pass that is still to come.
+                table[name] = replaced.setdefault(id(buffer), torch.empty_like(buffer).copy_(value))

@@ -81,7 +81,7 @@ class Member:
 def plain_options(options: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
     """The hyperparameters in `options` that can be compared between ranks without a wait."""
     plain = {}
-    for name in optimizer.defaults:
+    for name in getattr(optimizer, "defaults", ("lr",)):  # wrappers may have none
         value = options.get(name)
         values = value if isinstance(value, tuple | list) else (value,)
         numbers = [v.tolist() if isinstance(v, Tensor) and v.is_cpu else v for v in values]

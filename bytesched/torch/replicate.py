@@ -120,8 +120,18 @@ def copy_optimizer(job: World, optimizer: Optimizer, root: int) -> None:
                 group[name] = value
     optimizer.param_groups = groups
     with _private.unguarded():
-        for param, values in optimizer.state.items():
-            for name, value in values.items() if isinstance(param, Tensor) else ():
+        params = [param for group in groups for param in group["params"]]
+        for index, sent in state.get("state", {}).items():
+            if isinstance(index, int) and params[index] in optimizer.state:
+                _restore_types(params[index], optimizer.state[params[index]], sent)
+
+
+def _restore_types(param: Tensor, loaded: dict[str, Any], sent: dict[str, Any]) -> None:
+    """Loading casts state to its parameter's type, which the rank that sent it has not done."""
+    for name, value in sent.items():
+        if isinstance(value, Tensor) and isinstance(loaded.get(name), Tensor):
+            if value.ndim > 1 and value.shape == param.shape:
                 # Fused kernels take state to be laid out as its parameter is.
-                if isinstance(value, Tensor) and value.ndim > 1 and value.shape == param.shape:
-                    values[name] = torch.empty_like(param, dtype=value.dtype).copy_(value)
+                loaded[name] = torch.empty_like(param, dtype=value.dtype).copy_(value)
+            elif loaded[name].dtype != value.dtype:
+                loaded[name] = value.to(loaded[name].device)

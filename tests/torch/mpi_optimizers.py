@@ -1,0 +1,409 @@
+"""Any optimizer and schedule, a changing set of parameters, buffers, and uneven data."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import WIDTH, each, mlp, same_as_reference, sgd
+from torch import nn, optim
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler
+
+RANKS = (3,)
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Normalised(optim.SGD):
+    """It looks at all gradients at once, and keeps state across tensors."""
+
+    def step(self, closure=None):
+        params = self.param_groups[0]["params"]
+        norm = nn.utils.get_total_norm([param.grad for param in params])
+        self.state["norm"] = self.state.get("norm", 0) + norm
+        for param in params:
+            param.grad /= self.state["norm"]
+        return super().step(closure)
+
+
+class Lookahead(optim.Optimizer):
+    """Like many such wrappers, it never calls the base class's constructor."""
+
+    def __init__(self, params):
+        self.base = sgd(params)
+        self.param_groups, self.state = self.base.param_groups, self.base.state
+        self.slow = None
+
+    def state_dict(self):
+        return self.base.state_dict()
+
+    def load_state_dict(self, state):
+        self.base.load_state_dict(state)
+        self.param_groups, self.state = self.base.param_groups, self.base.state
+
+    def zero_grad(self):
+        self.base.zero_grad()
+
+    def step(self):
+        params = self.param_groups[0]["params"]
+        self.slow = self.slow or [param.detach().clone() for param in params]
+        self.base.step()
+        for slow, param in zip(self.slow, params, strict=True):
+            param.data.copy_(slow.lerp_(param.data, 0.5))
+
+
+STOCK = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop"
+OPTIMIZERS = {
+    **{name: getattr(optim, name) for name in STOCK.split()},
+    "Muon": lambda params: optim.Muon([param for param in params if param.ndim == 2]),
+    "nesterov_foreach": functools.partial(sgd, nesterov=True, foreach=True),
+    "amsgrad_foreach": functools.partial(optim.Adam, amsgrad=True, maximize=True, foreach=True),
+    "fused_sgd": functools.partial(sgd, fused=True),
+    "fused_adamw": functools.partial(optim.AdamW, fused=True),
+    "across_tensors": functools.partial(Normalised, lr=0.1),
+    "wrapper": Lookahead,
+}
+
+
+@each("make", OPTIMIZERS)
+@same_as_reference(tolerance=1e-8)
+def test_optimizer(run, make):
+    model, optimizer = run.start(make=lambda model: make(model.parameters()))
+    run.fit(optimizer, model)
+
+
+CLOSURES = {
+    "sgd": sgd,
+    "lbfgs": lambda m: optim.LBFGS(m.parameters(), max_iter=2, line_search_fn="strong_wolfe"),
+}
+
+
+@each("make", CLOSURES)
+@same_as_reference(tolerance=1e-7)
+def test_closure(run, make):
+    model, optimizer = run.start(make=make)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        return loss
+
+    for _ in run.steps(2):
+        x = run.batch()
+        run.note(optimizer.step(closure))
+
+
+SCHEDULES = {
+    "exponential": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.5),
+    "one_cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=5),
+}
+
+
+@pytest.mark.filterwarnings("error:.*lr_scheduler.step")
+@each("schedule", SCHEDULES)
+@pytest.mark.parametrize("made", ["before", "after"])
+@pytest.mark.parametrize("rate", [float, torch.tensor])
+@same_as_reference
+def test_scheduler(run, schedule, made, rate):
+    model = run.model()
+    inner = optim.AdamW(model.parameters(), rate(0.1), foreach=False)
+    scheduler = schedule(inner) if made == "before" else None
+    optimizer = run.wrap(inner, model)
+    scheduler = scheduler or schedule(optimizer)
+    for _ in run.train(optimizer, model):
+        scheduler.step()
+    run.note(scheduler.get_last_lr())
+
+
+@same_as_reference
+def test_step_hooks(run):
+    model, optimizer = run.start()
+    optimizer.register_step_post_hook(lambda *_: run.note(model[0].weight))
+    run.fit(optimizer, model)
+
+
+@pytest.mark.parametrize("loads", ["rank_0_before", "all_before", "all_after"])
+@same_as_reference
+def test_resume(run, loads):
+    torch.manual_seed(7)
+    model = run.model()
+    earlier = optim.AdamW(model.parameters(), 0.03)
+    model.zero_grad()
+    for param in model.parameters():
+        param.grad = torch.randn_like(param)
+    earlier.step()
+    torch.manual_seed(run.rank)
+    inner = optim.AdamW(model.parameters())
+    if loads == "all_before" or (loads, run.rank) == ("rank_0_before", 0):
+        inner.load_state_dict(earlier.state_dict())
+    optimizer = run.wrap(inner, model)
+    if loads == "all_after":
+        optimizer.load_state_dict(earlier.state_dict())
+    run.fit(optimizer, model)
+
+
+class MasterWeights(optim.Optimizer):
+    """Its state is wider than its parameters, which `load_state_dict` does not preserve."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        for param in self.param_groups[0]["params"]:
+            self.state[param]["master"] = param.detach().double() + 1e-9
+
+    def step(self):
+        for param, state in self.state.items():
+            param.data.copy_(state["master"].sub_(param.grad, alpha=0.1))
+
+
+@same_as_reference(dtype=torch.float32, tolerance=1e-5)
+def test_state_keeps_its_type_when_copied_from_rank_0(run):
+    model, optimizer = run.start(make=lambda model: MasterWeights(model.parameters()))
+    run.fit(optimizer, model)
+
+
+@same_as_reference
+def test_freezing_and_unfreezing(run):
+    model = run.model()
+    model[0].requires_grad_(False)
+    optimizer = run.wrap(sgd(model), model)
+    for step in run.train(optimizer, model, 4):
+        model[0].requires_grad_(step != 1)
+        model[4].requires_grad_(step != 0)
+
+
+@pytest.mark.parametrize("through", ["wrapper", "inner", "list"])
+@same_as_reference
+def test_adding_parameters(run, through):
+    model = run.model()
+    model[0].requires_grad_(False)
+    optimizer = run.wrap(inner := sgd(model[1:]), model)
+    run.fit(optimizer, model, 1)
+    torch.manual_seed(run.rank if through == "wrapper" else 0)
+    head = run.model(nn.Linear(WIDTH, 2))
+    torch.manual_seed(run.rank)
+    added = [*model[0].requires_grad_().parameters(), *head.parameters()]
+    if through == "list":
+        optimizer.param_groups[0]["params"] += added
+    else:
+        (optimizer if through == "wrapper" else inner).add_param_group({"params": added, "lr": 0.2})
+    for _ in run.steps(2):
+        optimizer.zero_grad()
+        run.loss(nn.Sequential(model, head)).backward()
+        nn.utils.clip_grad_norm_([*model.parameters(), *head.parameters()], 0.05)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("given", [True, False], ids=["with_model", "without"])
+@same_as_reference
+def test_parameters_outside_the_model(run, given):
+    model, temperature = run.model(), run.batch(1).requires_grad_()
+    optimizer = run.wrap(sgd([temperature, *model.parameters()]), model if given else None)
+    run.fit(optimizer, lambda: (temperature * model(run.batch())).square().mean())
+
+
+@same_as_reference
+def test_model_has_parameters_that_the_optimizer_lacks(run):
+    model = run.model()
+    optimizer = run.wrap(sgd(model[2:]), model)
+    for _ in run.steps():
+        optimizer.zero_grad()
+        run.loss(model).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("style", ["detached", "frozen", "one_backward"])
+@same_as_reference
+def test_two_optimizers_in_a_gan(run, style):
+    (generator, forger), (critic, judge) = run.start(), run.start()
+    for _ in run.steps():
+        fake = generator(run.batch())
+        judge.zero_grad()
+        if style == "one_backward":
+            forger.zero_grad()
+            critic(fake).square().mean().backward()
+            judge.step()
+            forger.step()
+            continue
+        (critic(run.batch()) - critic(fake.detach())).square().mean().backward()
+        judge.step()
+        forger.zero_grad()
+        critic.requires_grad_(style != "frozen")
+        critic(fake).mean().backward()
+        critic.requires_grad_()
+        forger.step()
+
+
+@same_as_reference
+def test_two_optimizers_on_the_same_parameters(run):
+    model, first = run.start()
+    second = run.wrap(sgd(model[2:], lr=0.01), model)
+    for _ in run.train(first, model):
+        second.step()
+
+
+@same_as_reference
+def test_new_optimizer_each_epoch(run):
+    model = run.model()
+    for epoch in range(3):
+        optimizer = run.wrap(sgd(model, lr=0.1 / (1 + epoch)), model, keep=epoch == 2)
+        run.fit(optimizer, model, 2)
+
+
+@same_as_reference
+def test_changing_the_models_type(run):
+    model, optimizer = run.start(make=lambda model: sgd(model, momentum=0))
+    run.fit(optimizer, model, 1)
+    model.to(torch.complex128)
+    run.fit(optimizer, lambda: model(run.batch().cdouble()).abs().mean(), 2)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("kind", ["script", "trace"])
+@same_as_reference
+def test_torchscript(run, kind, when):
+    def convert(model):
+        return torch.jit.script(model) if kind == "script" else torch.jit.trace(model, run.batch())
+
+    model = run.model(normalised())
+    model = convert(model) if when == "before" else model
+    optimizer = run.wrap(sgd(model), model)
+    run.fit(optimizer, model, 1)
+    model = convert(model) if when == "after" else model
+    for _ in run.train(optimizer, model):
+        run.note(model.eval()(run.batch()))
+        model.train()
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh(), mlp())
+
+
+class Memory(nn.Module):
+    """Its buffers affect the output, and are changed in each of the ways that models use."""
+
+    def __init__(self, size=WIDTH):
+        super().__init__()
+        self.register_buffer("in_place", torch.randn(size))
+        self.register_buffer("assigned", torch.randn(WIDTH), persistent=False)
+        self.register_buffer("flags", torch.rand(WIDTH) < 0.5)
+        self.register_buffer("absent", None)
+
+    def forward(self, x):
+        mean = x.detach().mean(0)
+        self.in_place[-WIDTH:].lerp_(mean, 0.5)
+        self.assigned = self.assigned + mean
+        return x * self.assigned + self.in_place[-WIDTH:] + self.flags
+
+
+class Cache(nn.Module):
+    """Its buffer is made at first use, and grows with the batch."""
+
+    def forward(self, x):
+        if len(getattr(self, "table", ())) < len(x):
+            self.register_buffer("table", torch.arange(len(x))[:, None].to(x), persistent=False)
+        return x + self.table[: len(x)]
+
+
+BUFFERED = {
+    "batch_norm": normalised,
+    "memory": lambda: nn.Sequential(mlp(), Memory()),
+    "large": lambda: nn.Sequential(mlp(), Memory(1 << 18)),
+}
+
+
+@each("build", BUFFERED)
+@same_as_reference
+def test_buffers_follow_rank_0(run, build):
+    model, optimizer = run.start(build())
+    for step in run.train(optimizer, model):
+        if step == 1:
+            run.note(model.state_dict(), copy.deepcopy(model).eval()(run.batch()))
+
+
+@same_as_reference
+def test_buffers_that_change_during_the_backward_pass(run):
+    model, optimizer = run.start(normalised())
+    head = functools.partial(checkpoint, model[:3], use_reentrant=True)
+    run.fit(optimizer, lambda: model[3](head(run.batch().requires_grad_())).square().mean())
+
+
+@same_as_reference
+def test_buffer_that_autograd_saved_is_not_written(run):
+    model, optimizer = run.start(normalised())
+    for _ in run.steps():
+        optimizer.zero_grad()
+        losses = [run.loss(model), run.loss(model)]
+        for loss in losses:
+            loss.backward()
+        optimizer.step()
+
+
+@same_as_reference
+def test_buffer_whose_shape_differs_between_ranks_stays_local(run):
+    model, optimizer = run.start(nn.Sequential(normalised(), Cache()))
+    for step in run.steps(4):
+        optimizer.zero_grad()
+        run.loss(model, 2 + step * run.rank, WIDTH).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("batches", [(1, 3, 2), (3, 0, 1), (2, 2, 2), (0, 0, 2)], ids=str)
+@pytest.mark.parametrize("habit", ["plain", "clip", "accumulate"])
+@same_as_reference
+def test_uneven_data(run, batches, habit):
+    model, optimizer = run.start(normalised(), lambda model: optim.AdamW(model.parameters(), eps=1))
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for epoch in range(2):
+        with optimizer.join():
+            for _ in range(batches[run.rank - epoch]):
+                optimizer.zero_grad()
+                if habit == "accumulate":
+                    with optimizer.no_sync():
+                        run.loss(model).backward()
+                run.loss(model).backward()
+                if habit == "clip":
+                    optimizer.clip_grad_norm_(0.05)
+                optimizer.step()
+                scheduler.step()
+        run.note(model.state_dict(), optimizer.state_dict())
+    run.fit(optimizer, model, 1)
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("gloo")
+    yield
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+class SharedNorm(nn.Module):
+    """SyncBatchNorm's collectives, in both passes. The stock layer runs on GPUs only."""
+
+    def forward(self, x):
+        from torch.distributed.nn.functional import all_reduce
+
+        return x - all_reduce(x.mean(0)) / dist.get_world_size()
+
+
+@same_as_reference
+def test_torch_distributed_beside_us(run, process_group):
+    norm = SharedNorm() if run.device.type == "cpu" else nn.SyncBatchNorm(WIDTH)
+    model, optimizer = run.start(nn.Sequential(mlp(), norm, mlp()))
+    data = torch.arange(18 * WIDTH).view(18, WIDTH).sin()
+    for x in DataLoader(data, 2, sampler=DistributedSampler(data)):
+        optimizer.zero_grad()
+        loss = model(x.to(run.device)).square().mean()
+        loss.backward()
+        dist.all_reduce(loss := loss.detach())
+        optimizer.step()
+        if run.rank == 0:
+            run.note(model.state_dict())
+        dist.barrier()
+        dist.broadcast(model[0][0].bias.data, 2)
+        dist.all_reduce(model[2][0].bias.grad)
+        run.note(loss, model[2][0].bias.grad)
