@@ -123,7 +123,9 @@ def _rank(options: argparse.Namespace) -> None:
         "torch": torch.__version__,
     }
     for name, clip in itertools.product(options.models, (False, True)[:size]):
-        start = partial(Training, workload=WORKLOADS[name], model=WORKLOADS[name].model(), clip=clip)
+        start = partial(
+            Training, workload=WORKLOADS[name], model=WORKLOADS[name].model(), clip=clip
+        )
         if size == 1:
             row = _one_rank(start, options.steps)
         else:

@@ -57,10 +57,16 @@ def wrap_handlers(numbers: Iterable[int] = PREEMPTION_SIGNALS) -> list[int]:
     return new
 
 
-def postpone_default(number: int) -> None:
-    """Let a signal that has no handler end the process only when a handler could have run."""
+def postpone_default(number: int, last: Callable[[], None]) -> None:
+    """Let a signal with no handler end the process only when one could run, and after `last`."""
+
+    def default_action(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        last()
+        signal.raise_signal(number)
+
     if _on_main_thread() and signal.getsignal(number) == signal.SIG_DFL:
-        signal.signal(number, functools.partial(_when_free, _default_action))
+        signal.signal(number, functools.partial(_when_free, default_action))
 
 
 def preempted() -> bool:
@@ -111,11 +117,6 @@ def _remind() -> None:
     while _kept and main.is_alive():
         signal.pthread_kill(main.ident or 0, REMINDER)
         time.sleep(REMINDER_S)
-
-
-def _default_action(number: int, _: object) -> None:
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
 
 
 def _on_main_thread() -> bool:

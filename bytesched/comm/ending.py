@@ -20,7 +20,6 @@ from bytesched import exits, signals
 from bytesched.errors import ByteschedError
 
 GRACE_S = 1.5  # for the training thread to raise a failure itself, with its own traceback
-PREEMPTION_SIGNALS = signals.PREEMPTION_SIGNALS
 
 
 class Ending:
@@ -113,7 +112,7 @@ def _status_of(error: BaseException | None) -> int:
 
 
 def _is_preemption_handler(code: object) -> bool:
-    handlers: list[Any] = [signal.getsignal(number) for number in PREEMPTION_SIGNALS]
+    handlers: list[Any] = [signal.getsignal(number) for number in signals.PREEMPTION_SIGNALS]
     functions = (getattr(handler, "func", handler) for handler in handlers)  # of a partial
     return any(getattr(function, "__code__", None) is code for function in functions)
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from bytesched.comm.link import Landing, Link, Note, Send
+from bytesched.comm.link import Landing, Link, Note, Send, ready_made
 from bytesched.comm.transfer import Transfer
 from bytesched.core import ByteTask, cut, default_partition_bytes
 from bytesched.errors import PeerError
@@ -96,8 +96,10 @@ class Fetches:
             cuts = cut(data.size, 1, default_partition_bytes(data.size))
             answer = ByteTask(name, data.size)
             for start, stop in pairwise(cuts):
-                chunk = ("fetched", key, data.size, len(cuts) - 1, start), data[start:stop]
-                self._link.send(Send(answer, peer, stop - start, priority, partial(tuple, chunk)))
+                pack = ready_made(
+                    ("fetched", key, data.size, len(cuts) - 1, start), data[start:stop]
+                )
+                self._link.send(Send(answer, peer, stop - start, priority, pack))
 
     def _on_chunk(self, peer: int, note: Note, nbytes: int) -> Landing:
         _, key, total_bytes, chunks, start = note

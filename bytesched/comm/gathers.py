@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from bytesched.comm.link import Landing, Link, Note, Send
+from bytesched.comm.link import Landing, Link, Note, Send, ready_made
 from bytesched.comm.transfer import Gather
 from bytesched.core import cut, default_partition_bytes
 
@@ -39,8 +39,8 @@ class Gathers:
         gather.split()
         cuts = cut(data.size, 1, default_partition_bytes(data.size))
         for start, stop in pairwise(cuts):
-            message = ("gather", gather.key, data.size, len(cuts) - 1, start), data[start:stop]
-            pack = partial(_constant, message)
+            note = ("gather", gather.key, data.size, len(cuts) - 1, start)
+            pack = ready_made(note, data[start:stop])
             for peer in self._link.peers:
                 self._link.send(Send(gather, peer, stop - start, gather.priority, pack))
         self._check(arrivals)
@@ -68,7 +68,3 @@ class Gathers:
         if arrivals.gather is not None and complete:
             arrivals.gather.parts = [arrivals.parts[rank] for rank in range(self._link.size)]
             arrivals.gather.release()
-
-
-def _constant(message: tuple[Note, np.ndarray]) -> tuple[Note, np.ndarray]:
-    return message

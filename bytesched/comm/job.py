@@ -16,6 +16,7 @@ from bytesched import settings as settings_module
 from bytesched.comm.bootstrap import start_mpi
 from bytesched.comm.device import DeviceArray, DeviceReduction, Event
 from bytesched.comm.ending import Ending
+from bytesched.comm.fetch import Address, Fetch, Fetches, Source
 from bytesched.comm.fold import OPS
 from bytesched.comm.gathers import Gathers
 from bytesched.comm.gpus import Gpus
@@ -52,6 +53,7 @@ class World:
         # Front ends call it at the end of each step(). It returns settings to use from then on,
         # if any change, and does so on all ranks at the same step.
         self.pilot: Callable[[], dict[str, Any]] | None = pilot_for(self)
+        self.has_offers = False  # whether a peer may fetch something from this rank
         self._pid = os.getpid()
         self._closed = False
         self._channels = 0
@@ -72,6 +74,7 @@ class World:
         self._ending = Ending(mpi, self.rank, self.size, self.close)
         self._watchdog = Watchdog(self.link, settings.timeout, self._ending.doom)
         self._gathers = Gathers(self.link)
+        self._fetches = Fetches(self.link)
         self._push_pull = PushPull(self.link, self.topology)
         collectives = MpiCollectives(mpi, self._comm.Dup(), self.link)
         self._ordered = Ordered("mpi", self.link, collectives, self.recorder)
@@ -144,6 +147,19 @@ class World:
         gather = self.gather_async(key, value, name)
         gather.wait()
         return gather.objects()
+
+    def offer(self, address: Address, source: Source) -> None:
+        """Let any peer `fetch` from `source`, whatever this rank's script is doing by then."""
+        self.has_offers = True
+        self._progress.call(lambda: self._fetches.offer(address, source))
+
+    def fetch(
+        self, peer: int, address: Address, detail: Hashable, name: str, priority: float = 0
+    ) -> Fetch:
+        """Start reading what `peer` offers at `address`. One rank calls it alone."""
+        fetch = Fetch(self._waiters, name, peer, address, detail, priority)
+        self._submit(fetch, self._fetches)
+        return fetch
 
     def promise(self, name: str) -> Transfer:
         """An open transfer for work of several stages: `release` it, or `fail` it, at the end."""

@@ -196,5 +196,9 @@ class Link:
             self._recorder.emit("send", name, sent_s, now_s, peer, nbytes, queued_s)
 
 
+def ready_made(note: Note, payload: np.ndarray) -> Packer:
+    return lambda: (note, payload)
+
+
 def _keep(buffer: object) -> None:
     """Do nothing; as a partial, keep `buffer` alive."""

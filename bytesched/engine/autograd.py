@@ -15,9 +15,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from bytesched.engine.dependency import ENGINE, Var
-from bytesched.engine.signals import UNDISTURBED
 from bytesched.engine.table import Primitive, Rule
 from bytesched.errors import UsageError
+from bytesched.signals import UNDISTURBED
 
 _ages = itertools.count()
 
@@ -94,7 +94,7 @@ def backward(root: Node | Leaf, head: Any, retain_graph: bool) -> None:
     """Add to every leaf under `root` its gradient. The forward pass must have ended."""
     uses, leaves = _survey(root)
     watcher = next((leaf.watcher for leaf in leaves if leaf.watcher), None)
-    follower = watcher and watcher.follow([leaf for leaf in leaves if leaf.watcher])
+    follower = watcher.follow([leaf for leaf in leaves if leaf.watcher]) if watcher else None
     try:
         with UNDISTURBED:  # a peer that has finished this pass needs all of our gradients
             _propagate(root, head, uses, retain_graph, follower)

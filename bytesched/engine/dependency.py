@@ -21,8 +21,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from bytesched.engine.signals import UNDISTURBED
 from bytesched.errors import UsageError
+from bytesched.signals import UNDISTURBED
 
 Monitor = Callable[[str, Any, float], None]
 

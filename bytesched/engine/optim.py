@@ -17,8 +17,8 @@ import numpy as np
 from bytesched.engine.arrays import Array, Parameter
 from bytesched.engine.autograd import Cell, as_plain
 from bytesched.engine.dependency import ENGINE
-from bytesched.engine.signals import UNDISTURBED, wrap_handlers
 from bytesched.errors import UsageError
+from bytesched.signals import UNDISTURBED, wrap_handlers
 
 Options = dict[str, Any]
 State = dict[str, Any]  # one parameter's arrays, and the number of its "steps"

@@ -9,6 +9,7 @@ import importlib
 import logging
 import math
 import operator
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -65,7 +66,7 @@ def _storage_users(tensor: Tensor) -> int:
     return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
-_probe = torch.empty(1)
+_probe: Any = torch.empty(1)
 _SOLE_STORAGE_USER, _SOLE_HOLDER = _storage_users(_probe), _probe._use_count()
 
 
@@ -74,7 +75,7 @@ def has_alias(tensor: Tensor) -> bool:
     return _storage_users(tensor) > _SOLE_STORAGE_USER or (tensor.is_cpu and tensor.is_shared())
 
 
-def native_holders(tensor: Tensor) -> int:
+def native_holders(tensor: Any) -> int:
     """How many C++ objects hold it: TorchScript modules, autograd nodes, views, a `.grad`."""
     return int(tensor._use_count() - _SOLE_HOLDER)
 
@@ -84,7 +85,7 @@ def overrides_functions(kind: type) -> bool:
     return kind is not Tensor and function is not _C._disabled_torch_function_impl
 
 
-def allow_foreach(kind: type) -> None:
+def allow_foreach(kind: type[Tensor]) -> None:
     """Let PyTorch's utilities use their fast kernels on a subclass."""
     _foreach_utils._foreach_supported_types.append(kind)
 
@@ -178,14 +179,19 @@ def buffer_table(module: nn.Module) -> MutableMapping[str, Tensor | None]:
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Whether anything expects one whole call of `step`, with the real parameters."""
-    patched = vars(optimizer).get("step")
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _optimizer_module._global_optimizer_pre_hooks
         or _optimizer_module._global_optimizer_post_hooks
-        or (patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"))
+        or is_step_replaced(optimizer)
     )
+
+
+def is_step_replaced(optimizer: Optimizer) -> bool:
+    """By anything but a scheduler, whose wrapper only notes the call."""
+    patched = vars(optimizer).get("step")
+    return patched is not None and not hasattr(patched, "_wrapped_by_lr_sched")
 
 
 def mark_stepped(optimizer: Optimizer) -> None:
@@ -201,6 +207,30 @@ def stand_in(optimizer: Optimizer, groups: list[dict[str, Any]], state: Any) -> 
     while getattr(step, "hooked", False):
         step = step.__wrapped__  # type: ignore[attr-defined]
     return lambda: step(other)
+
+
+# Process groups
+
+_COLLECTIVES = re.compile(r"_?(all|broadcast|reduce|gather|scatter|barrier)")
+_POINT_TO_POINT = re.compile(r"send$|recv")
+GroupCall = Callable[[Any, Any, Callable[[], Any]], Any]  # the group, its first argument, the call
+
+
+def wrap_process_groups(collective: GroupCall, point_to_point: GroupCall) -> None:
+    """Route each call that Python makes on a process group through one of these."""
+
+    def wrapped(original: Any, wrapper: GroupCall) -> Any:
+        def call(group: Any, *args: Any, **kwargs: Any) -> Any:
+            first = args[0] if args else None
+            return wrapper(group, first, lambda: original(group, *args, **kwargs))
+
+        return call
+
+    kind = torch.distributed.ProcessGroup
+    for name in dir(kind):
+        for pattern, wrapper in ((_COLLECTIVES, collective), (_POINT_TO_POINT, point_to_point)):
+            if pattern.match(name):
+                setattr(kind, name, wrapped(getattr(kind, name), wrapper))
 
 
 # Dynamo: entering compiled code
@@ -409,7 +439,7 @@ def _compile_pieces(
     placeholders = module.graph.find_nodes(op="placeholder")
     sources = {node.name: node.meta["grapharg"].source for node in placeholders}
     for call in joined.graph.find_nodes(op="call_module"):
-        piece = joined.get_submodule(call.target)
+        piece: Any = joined.get_submodule(call.target)
         piece.meta = module.meta
         for node in piece.graph.find_nodes(op="placeholder"):
             node._dynamo_source = sources.get(node.name)

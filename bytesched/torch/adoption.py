@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from bytesched.errors import UsageError
-from bytesched.torch import _private, guard, replicate
+from bytesched.torch import _private, guard, replicate, wire
 from bytesched.torch.buckets import memory_order
 from bytesched.torch.buffers import models_with_buffers
 from bytesched.torch.member import Member, plain_options
@@ -32,6 +32,7 @@ def adopt(session: Session, member: Member) -> None:
                     "for lazy modules, before wrapping the optimizer."
                 )
         replicate.require_same(job, _facts(member, named, buffers))
+        wire.prepare(job, [param for _, param in named], member.settings, session.quiesce)
 
         # Garbage collection runs at different times on different ranks.
         numbers = {other.number for other in layout.members}
@@ -45,6 +46,13 @@ def adopt(session: Session, member: Member) -> None:
                 replicate.copy_optimizer(job, member.require_optimizer(), 0)
         orders = replicate.from_rank(job, [memory_order(p) for _, p in named], 0, WRAPPING)
         layout.add(member, named, orders)
+        if member.shards is not None:
+            slots = [layout.slots[id(param)] for param in member.group_params()]
+            try:
+                member.shards.adopt(member.number, slots)
+            except UsageError:
+                session.drop({member.number})
+                raise
         if is_new:
             member.rounds_at_step = session.rounds
         if buffers and member.model is not None:

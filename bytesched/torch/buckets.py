@@ -18,6 +18,7 @@ from torch import Tensor
 from bytesched.core import cut, default_partition_bytes, fuse
 from bytesched.settings import Settings
 from bytesched.torch import _private, norms
+from bytesched.torch.shard_split import Split
 
 if TYPE_CHECKING:
     from bytesched.torch.member import Member
@@ -100,6 +101,8 @@ class Bucket:
         self.count = self.offsets[-1]
         self.nbytes = self.count * self.dtype.itemsize
         self.cuts = cut(self.count, self.dtype.itemsize, partition_bytes, owners)
+        self.split = _split(slots)
+        self._partition_bytes = partition_bytes
         self.turn = 0  # who owns its first partition
         self.expected = len(slots)  # how many hooks fire before its gradients are complete
         self.due = 0  # how many of those are still to come in this pass
@@ -115,6 +118,10 @@ class Bucket:
         """Where the blocks of `norms` begin, and cuts that keep each block whole."""
         starts = norms.block_starts(self.offsets)
         return starts, norms.align(self.cuts, starts)
+
+    def cuts_of(self, count: int) -> list[int]:
+        """The partitions of one owner's part."""
+        return cut(count, self.dtype.itemsize, self._partition_bytes)
 
     def empty(self) -> Tensor:
         return torch.empty(self.count, dtype=self.dtype, device=self.device)
@@ -144,6 +151,13 @@ class Bucket:
             flat.zero_()
         _private.copy_each([view for view, _ in pairs], [grad for _, grad in pairs])
         return flat, flat
+
+
+def _split(slots: Sequence[Slot]) -> Split | None:
+    """Who owns what, if only sharded optimizers update these."""
+    stepping = [member for member in slots[0].members if id(slots[0].param) in member.stepped]
+    shards = [member.shards for member in stepping if member.shards is not None]
+    return Split(shards[-1].ownership, slots) if shards and len(shards) == len(stepping) else None
 
 
 def build_buckets(slots: Sequence[Slot], owners: int) -> list[Bucket]:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from bytesched.arrays import tensor_view
 from bytesched.comm import Gather, Plan, Reduction, Transfer
+from bytesched.comm.device import Fence
 from bytesched.torch import _private, norms, wire
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ class Form:
         self.shipment = shipment
         self.key = (shipment.round.key, self.bucket.index, self.label)
         self.transfers: list[Transfer] = []
+        self.block_sums: list[np.ndarray] = []  # of what this rank owns, in a round that clips
+        self.owned: Transfer | None = None  # ends when `block_sums` is complete
 
     def start(self) -> None:
         """Send this rank's contribution."""
@@ -52,6 +55,13 @@ class Form:
     def complete(self, details: Sequence[Any], arrived: Callable[[], None]) -> None:
         """The form stands, with each rank's `details`. Call `arrived` when `result` is ready."""
         self._then(self.transfers, arrived)
+
+    def demand(self) -> None:
+        """The script needs the mean. Most forms bring it unasked."""
+
+    def fence(self) -> Fence | None:
+        """The point on a GPU's stream after which `result` is ready, if that is known early."""
+        return None
 
     def result(self) -> Tensor | None:
         """The flat mean, or None if it is in the gradient already."""
@@ -78,16 +88,14 @@ class Dense(Form):
 
     label = "dense"
 
-    def __init__(self, shipment: Shipment) -> None:
-        super().__init__(shipment)
-        self.block_sums: list[np.ndarray] = []  # of the partitions that this rank owns
-        self.owned: Transfer | None = None  # ends when `block_sums` is complete
-
     def start(self) -> None:
         self._send(*self.bucket.pack(self.shipment.grads, reuse=self.label == "dense"))
 
     def abstain(self) -> None:
         self._send(None, self.bucket.empty())
+
+    def fence(self) -> Fence | None:
+        return wire.fence(self.transfers)
 
     def result(self) -> Tensor:
         return self._mean
@@ -108,8 +116,9 @@ class Dense(Form):
         ).owned
 
 
-def _measure(sums: list[np.ndarray], starts: np.ndarray, offset: int, values: np.ndarray) -> None:
-    sums.append(norms.block_sums(starts, offset, values))
+def _measure(sums: list[np.ndarray], starts: np.ndarray, offset: int, values: Any) -> None:
+    on_gpu = isinstance(values, Tensor)
+    sums.append(wire.squares(values) if on_gpu else norms.block_sums(starts, offset, values))
 
 
 class Again(Dense):
@@ -232,4 +241,4 @@ class Factors(Form):
         self._then([digests], compare)
 
 
-FORMS: dict[str, type[Form]] = {form.label: form for form in (Dense, Share, Factors)}
+FORMS: dict[str, Any] = {form.label: form for form in (Dense, Again, Share, Factors)}

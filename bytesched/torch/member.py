@@ -15,6 +15,7 @@ from bytesched.torch import ddp
 
 if TYPE_CHECKING:
     from bytesched.torch.buckets import Bucket
+    from bytesched.torch.shard_state import Shards
     from bytesched.torch.shipment import Shipment
 
 
@@ -25,6 +26,7 @@ class Member:
         self.optimizer = weakref.ref(optimizer)
         self.model = model
         self.settings = settings
+        self.shards: Shards | None = None  # under `shard_optimizer`
         self.number = -1  # the same on all ranks
         self.stepped: set[int] = set()  # ids of the parameters in the optimizer's groups
         self.no_sync_depth = 0

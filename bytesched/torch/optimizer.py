@@ -18,6 +18,7 @@ from bytesched.errors import UsageError
 from bytesched.torch import _private, adoption, clipping, ddp, stepping
 from bytesched.torch.member import Member
 from bytesched.torch.session import Session, session
+from bytesched.torch.shard_state import Shards, require_shardable
 
 _OWN = {"_inner", "_member", "_session", "_job"}
 
@@ -46,6 +47,9 @@ class ScheduledOptimizer(Optimizer):
         self._job = job = world()
         self._member = Member(optimizer, model, settings_module.resolve(job.settings, **settings))
         self._session = session() if job.size > 1 else None
+        if self._member.settings.shard_optimizer:
+            require_shardable(optimizer)
+            self._member.shards = Shards(job) if job.size > 1 else None
         ddp.schedule([param for _, param in self._member.named_params()], model)
         if self._session is not None:
             adoption.adopt(self._session, self._member)
@@ -56,7 +60,8 @@ class ScheduledOptimizer(Optimizer):
         """Return at once; each parameter is updated before its next use. All ranks call it."""
         job, member, start_s = self._job, self._member, time.perf_counter()
         if self._session is not None:
-            loss = stepping.step(self._session, member, closure, args, kwargs)
+            with self._session.preemption.event():
+                loss = stepping.step(self._session, member, closure, args, kwargs)
         else:
             loss = stepping.whole_step(self._inner, closure, args, kwargs)
         member.steps += 1
@@ -116,6 +121,7 @@ class ScheduledOptimizer(Optimizer):
         """This rank's figures so far; docs/reference.md lists them. It does not wait."""
         link, settings = self._job.link, self._member.settings
         waits = {} if self._session is None else dict(self._session.habits.wait_s)
+        shards = self._member.shards
         return {
             "steps": self._member.steps,
             "overlapped_steps": self._member.overlapped_steps,
@@ -126,6 +132,7 @@ class ScheduledOptimizer(Optimizer):
             "partition": settings.partition or self._member.default_partition_bytes(),
             "credit": link.credit_bytes,
             "op": settings.op,
+            "state_bytes": None if shards is None else shards.nbytes,
         }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

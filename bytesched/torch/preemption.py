@@ -70,7 +70,7 @@ class Preemption:
             if number in signals.PREEMPTION_SIGNALS:
                 self._tell("handles", number)
         while self._wanted:
-            signals.postpone_default(self._wanted.pop())
+            signals.postpone_default(self._wanted.pop(), self._serve)
         self._at_entry = True
         try:
             signals.retry()
@@ -79,6 +79,11 @@ class Preemption:
             self._reaching = (self._position() or 0) + 1
         finally:
             self._at_entry = False
+
+    def _serve(self) -> None:
+        """A peer that is saving may need this rank's share of a sharded optimizer's state."""
+        if self._job.has_offers:
+            self._job.close(drain=False)
 
     def _expects_signal(self) -> bool:
         recently_s = time.monotonic() - ANSWER_S
@@ -104,7 +109,8 @@ class Preemption:
         return True
 
     def _furthest(self) -> int:
-        self._answers = answers = {}
+        answers: dict[int, int] = {}
+        self._answers = answers
         self._tell("where", 0)
         _poll(lambda: len(answers) == self._job.size - 1, time.monotonic() + ANSWER_S)
         return max([self._reaching, *answers.values()])

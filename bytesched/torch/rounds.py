@@ -8,7 +8,7 @@ is still owed. That happens on the progress thread, since the script may by then
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,9 @@ from torch import Tensor
 from bytesched.comm import Gather, Transfer, World
 from bytesched.torch import _private, guard
 from bytesched.torch.buckets import Bucket
-from bytesched.torch.forms import FORMS, Again, Dense, Form
+from bytesched.torch.forms import Form
 from bytesched.torch.records import Kind, Record, common_kind
+from bytesched.torch.settler import Settler
 from bytesched.torch.shipment import Shipment
 
 
@@ -27,20 +28,25 @@ class Round:
     def __init__(
         self,
         job: World,
-        key: Hashable,
+        key: tuple[int, int],
         buckets: Sequence[Bucket],
+        settler: Settler,
         clipping: bool,
-        wait: Callable[[Shipment, str], None],
+        scatters: bool,
     ) -> None:
-        """With `clipping`, owners share the squared norm of what they own, ahead of the pulls."""
-        self.job, self.key, self.clipping = job, key, clipping
+        """With `clipping`, owners share the squared norm of what they own, ahead of the pulls.
+
+        With `scatters`, the buckets of sharded optimizers are pushed and not pulled.
+        """
+        self.job, self.key, self.clipping, self.scatters = job, key, clipping, scatters
+        self._homes = settler.homes
         self.records: list[Record] = []
         self.sparse: dict[int, Tensor] = {}  # slot: the mean of its sparse contributions
         self.resolved = job.promise("the end of a backward pass")
         self.ended = job.promise("a round")  # of every transfer, also those that came to nothing
         self.measured = job.promise("the gradient norm")
         self.block_sums: dict[int, list[Any]] = {}  # bucket: from all its owners
-        self.shipments = [Shipment(self, bucket, wait) for bucket in buckets]
+        self.shipments = [Shipment(self, bucket, settler.wait) for bucket in buckets]
         self._holds = threading.Lock()  # guards `ended`, which both threads hold and release
 
     def track(self, transfer: Transfer) -> None:
@@ -97,7 +103,7 @@ class Round:
 
     def resolve(self, records: list[Record]) -> None:
         try:
-            with _private.plain_context():
+            with _private.plain_context(), self._homes.current():
                 common_kind(records)
                 self._resolve(records)
         except Exception as error:
@@ -136,7 +142,7 @@ class Round:
                 finals.append(final)
                 self.track(shipment.arrival)
                 final.complete(details, shipment.arrival.release)
-        self._measure([f for f in finals if isinstance(f, Dense) and f.owned is not None])
+        self._measure([form for form in finals if form.owned is not None])
         self.resolved.release()
         self._release()
 
@@ -146,16 +152,16 @@ class Round:
         mine = shipment.sent
         if len(labels) == 1 and not dirty:
             return mine
-        kind = Again if dirty else Dense
+        kind = shipment.forms["again" if dirty else "dense"]
         for label in labels - {None, kind.label, mine and mine.label}:
-            FORMS[str(label)](shipment).abstain()
+            shipment.forms[str(label)](shipment).abstain()
         if type(mine) is kind:
             return mine
-        final = kind(shipment)
+        final: Form = kind(shipment)
         final.start()
         return final
 
-    def _measure(self, forms: list[Dense]) -> None:
+    def _measure(self, forms: list[Form]) -> None:
         def share() -> None:
             mine = {form.bucket.index: form.block_sums for form in forms}
             gather = self.job.gather_async((self.key, "norm"), mine, "the gradient norm")

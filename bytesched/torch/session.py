@@ -21,9 +21,10 @@ from bytesched.torch import _private, ddp, guard
 from bytesched.torch.buckets import NEVER, Bucket, Slot
 from bytesched.torch.buffers import BufferSync, Place, buffer_places
 from bytesched.torch.compiled import Gates
-from bytesched.torch.forms import Dense, Factors, Share
+from bytesched.torch.forms import Dense, Factors
 from bytesched.torch.habits import Habits
 from bytesched.torch.layout import Layout
+from bytesched.torch.preemption import Preemption
 from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.rounds import Round
 from bytesched.torch.settler import Settler
@@ -57,6 +58,7 @@ class Session:
         self._began_s = 0.0
         _private.wrap_backward(self._backward)
         self.gates = Gates(self.layout, lambda: self.synchronize("compiled"))
+        self.preemption = Preemption(job, self._position, self._is_quiet, self.synchronize)
         os.register_at_fork(before=self._before_fork)
         job.before_exit(self.drain)
 
@@ -72,16 +74,21 @@ class Session:
                     self._buffers.settle()
                 guard.disarm()
 
-    def drain(self) -> None:
-        """Synchronize, let the last round end, and draw what follows from its records."""
+    def quiesce(self) -> None:
+        """Synchronize, and let every transfer of the last round end."""
         self.synchronize()
+        if (round := self.round) is not None and not self.in_pass:
+            self.settler.block(lambda: round.ended.done, round.ended.name, "other")
+            round.ended.wait()
+
+    def drain(self) -> None:
+        """Quiesce, and draw what follows from the last round's records."""
+        self.quiesce()
         while self.unchecked:
             self.unchecked.pop(0).wait()
         round, self.round, self._buffers = self.round, None, None
         if round is None:
             return
-        self.settler.block(lambda: round.ended.done, round.ended.name, "other")
-        round.ended.wait()
         records = [record for record in round.records if record.kind is Kind.ROUND]
         round.shipments = []
         self._clipping = any(record.clipped for record in records)
@@ -91,10 +98,25 @@ class Session:
 
     def drop(self, members: Any) -> None:
         before = [slot.param for slot in self.layout.slots.values()] if members else []
+        for member in self.layout.members:
+            if member.number in members and member.shards is not None:
+                member.shards.close()
         self.layout.drop(members)
         ddp.unschedule([param for param in before if id(param) not in self.layout.slots])
         if not self.layout.members:
             self._candidates, self._places, self._clipping = [], [], False
+
+    def _position(self) -> int | None:
+        alive = any(member.optimizer() is not None for member in self.layout.members)
+        return self._events if alive else None
+
+    def _is_quiet(self) -> bool:
+        """Whether `synchronize` would not wait."""
+        if self.round is not None and not self.round.resolved.done:
+            return False
+        for shipment in self.settler.pending:
+            shipment.demand()
+        return self.round is None or self.round.ended.done
 
     def _before_fork(self) -> None:
         # A child has no progress thread, so it could never wait for a weight.
@@ -142,7 +164,9 @@ class Session:
 
     def open_round(self, key: Any, offers_buffers: bool = True) -> Round:
         job = self.job
-        self.round = Round(job, key, self.layout.buckets, self._clipping, self.settler.wait)
+        self.round = Round(
+            job, key, self.layout.buckets, self.settler, self._clipping, scatters=not self.joining
+        )
         self.rounds += 1
         if self._places:
             offers = offers_buffers and (job.rank == 0 or self.joining)
@@ -154,6 +178,7 @@ class Session:
         """Seal `round` and publish `record`. Without `waits`, the gradients are left undefined."""
         record.digest, record.dead = self.layout.digest, self.layout.dead_members()
         record.clipped = any(m.clipped or m.clipped_before for m in self.layout.members)
+        self.settler.homes.take()
         exposed = round.seal(record)
         self.settler.pending = list(round.shipments)
         round.resolve_after(self.publish(record))
@@ -166,6 +191,7 @@ class Session:
         round = self.open_round(key, offers_buffers=not as_zero)
         record = Record(Kind.ROUND)
         exposed = []
+        self.settler.homes.take()
         if as_zero:
             round.stand_aside()
         else:
@@ -201,14 +227,15 @@ class Session:
             self.synchronize()
             self.retire()
             return run()
-        self._begin(roots)
-        try:
-            result = run()
-        except BaseException:
-            self._end(failed=True)
-            raise
-        self._end()
-        self.leave()
+        with self.preemption.event():
+            self._begin(roots)
+            try:
+                result = run()
+            except BaseException:
+                self._end(failed=True)
+                raise
+            self._end()
+            self.leave()
         return result
 
     def retire(self) -> None:
@@ -286,8 +313,8 @@ class Session:
         with guard.lock, _private.plain_context():
             shipment = (self.round or self.open_round(self.next_key())).shipments[bucket.index]
             if shipment.sent is None:
-                shipment.sent = Share(shipment, share)
-                shipment.sent.start()
+                shipment.sent = form = shipment.forms["share"](shipment, share)
+                form.start()
 
     def _end(self, failed: bool = False) -> None:
         with guard.lock, _private.plain_context():

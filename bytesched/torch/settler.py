@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from bytesched.comm import World
+from bytesched.signals import UNDISTURBED
 from bytesched.torch import _private, guard
 from bytesched.torch.habits import Habits
 from bytesched.torch.shipment import Shipment, Stage
+from bytesched.torch.streams import Homes
 from bytesched.torch.updates import Update
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 
 
 class Settler:
     def __init__(self, job: World, habits: Habits) -> None:
         self.pending: list[Shipment] = []  # sealed and not yet settled, in order of use
+        self.homes = Homes()
         self._job, self._habits = job, habits
 
     def wait(self, shipment: Shipment, cause: str) -> None:
@@ -30,6 +28,7 @@ class Settler:
             if recorder.enabled:
                 now_s = time.perf_counter()
                 recorder.emit("use", shipment.bucket.name, now_s, now_s)
+            shipment.demand()
             while shipment.stage is Stage.SEALED:
                 if shipment.arrival.error is not None:
                     raise shipment.arrival.error
@@ -56,19 +55,19 @@ class Settler:
     def settle_arrived(self) -> bool:
         """Deliver and update all that has arrived, in one batch. Returns whether anything had."""
         with guard.lock:
-            if not any(shipment.arrival.done for shipment in self.pending):
+            if not any(shipment.has_arrived for shipment in self.pending):
                 return False
-            with _signals_held(), _private.plain_context():
-                self._settle([shipment for shipment in self.pending if shipment.arrival.done])
+            with UNDISTURBED, _private.plain_context(), self.homes.in_order():
+                self._settle([shipment for shipment in self.pending if shipment.has_arrived])
         return True
 
     def update_now(self, update: Update) -> None:
         """Run the part of `update` whose gradients are in place."""
-        with _signals_held(), _private.plain_context():
+        with UNDISTURBED, _private.plain_context():
             update.run([None])
 
     def _has_news(self) -> bool:
-        return not self.pending or any(shipment.arrival.done for shipment in self.pending)
+        return not self.pending or any(shipment.has_arrived for shipment in self.pending)
 
     def _settle(self, arrived: list[Shipment]) -> None:
         for shipment in arrived:
@@ -88,22 +87,3 @@ class Settler:
         if updates and self._job.recorder.enabled:
             names = [shipment.bucket.name for shipment in arrived]
             self._job.recorder.emit("update", names[0], start_s, time.perf_counter(), names)
-
-
-@contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """Keep a handler that saves a checkpoint from seeing half an update."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[int] = []
-    handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
-    for number in handlers:
-        signal.signal(number, lambda number, _: caught.append(number))
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for missed in caught:
-            signal.raise_signal(missed)

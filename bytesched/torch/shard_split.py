@@ -111,13 +111,5 @@ def block_sums(piece: Tensor) -> np.ndarray:
     return wire.sums_of_squares([piece])
 
 
-def measure(split: Split, slot: Slot, grad: Tensor) -> list[np.ndarray]:
-    """The terms that the owners of its pieces get for a whole gradient."""
-    flat = slot.flatten(grad)
-    return [
-        block_sums(flat[start:stop]) for _, start, stop in split.ownership.pieces(slot).values()
-    ]
-
-
 def from_host(data: np.ndarray, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)

@@ -112,6 +112,11 @@ class Shards:
             self._stand_in = PendingState(optimizer, self._make_whole)
         vars(optimizer)["state"], self._is_whole = self._stand_in, False
 
+    def hand_back(self, optimizer: Optimizer) -> None:
+        """Give the optimizer its whole state, for steps that not every rank takes."""
+        optimizer.state = defaultdict(dict, optimizer.state)
+        self._whole.clear()
+
     def publish(self) -> None:
         """A step has ended."""
         self.edition += 1

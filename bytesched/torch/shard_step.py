@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from bytesched.comm import Plan, Reduction, Transfer, World
 from bytesched.errors import UsageError
+from bytesched.signals import UNDISTURBED
 from bytesched.torch import _private, guard, wire
 from bytesched.torch.buckets import Bucket
 from bytesched.torch.forms import AFTER_PUSHES
 from bytesched.torch.member import Member
 from bytesched.torch.session import Session
-from bytesched.torch.settler import signals_held
 from bytesched.torch.shard_forms import Scattered
 from bytesched.torch.shard_split import Split
 from bytesched.torch.shard_state import Shards, require_shardable
@@ -37,7 +37,7 @@ def _step(session: Session, member: Member) -> None:
     assert shards is not None
     settler.wait_all("other", [each for each in member.shipments(settler.pending) if each.weights])
     # From here on no handler can ask for a checkpoint, which the peers are about to change.
-    with signals_held(), _private.plain_context():
+    with UNDISTURBED, _private.plain_context():
         key = ("weights", member.number, shards.edition)
         _commit(session, member, key)
         shards.take_over(optimizer)
@@ -56,6 +56,7 @@ def _step(session: Session, member: Member) -> None:
         _unscale(optimizer, member)
     settler.wait_all("alias", exposed)
     member.overlapped_steps += any(each.weights for each in settler.pending)
+    _private.mark_stepped(optimizer)
     guard.arm()
 
 
@@ -109,7 +110,7 @@ class _Task:
             bucket.split if bucket.split and is_ours else Split(shards.ownership, bucket.slots)
         )
         self._form: Scattered | None = None  # set if the gradients are the mean that it holds
-        self._scale: Tensor | None = None
+        self._scale: float | None = None
         self._gate: Transfer | None = None
         if (shipment := bucket.shipment) is None:
             return

@@ -18,9 +18,11 @@ import torch
 from torch import Tensor
 
 from bytesched.comm import Transfer
+from bytesched.comm.device import Fence
 from bytesched.torch import _private, guard
 from bytesched.torch.buckets import NEVER, Bucket
-from bytesched.torch.forms import Dense, Form
+from bytesched.torch.forms import FORMS, Form
+from bytesched.torch.shard_forms import SHARDED_FORMS
 
 if TYPE_CHECKING:
     from bytesched.torch.rounds import Round
@@ -37,6 +39,8 @@ class Shipment:
     def __init__(self, round: Round, bucket: Bucket, wait: Callable[[Shipment, str], None]) -> None:
         self.round, self.bucket, self._wait = round, bucket, wait
         self.stage = Stage.OPEN
+        self.scatters = round.scatters and bucket.split is not None
+        self.forms = SHARDED_FORMS if self.scatters else FORMS
         self.grads: list[Tensor | None] = [None] * len(bucket.slots)  # the dense ones
         self.sent: Form | None = None  # how this rank has sent them
         self.dirty = False  # whether they changed after that
@@ -44,7 +48,7 @@ class Shipment:
         self.final: Form | None = None  # how all ranks agreed to send them; None if none did
         self.arrival: Transfer = round.job.promise(bucket.name)
         # What has been deferred, in the order in which `settle` does it.
-        self.scale: Tensor | None = None
+        self.scale: float | None = None
         self.update: Update | None = None
         self.weights: dict[int, Tensor] = {}  # that await the update, by id
         self.zeroed: list[Tensor] = []
@@ -58,7 +62,7 @@ class Shipment:
     def send(self, form: Form | None = None) -> None:
         """Send the gradients as they are now."""
         self.grads = self.collect()
-        self.sent = form or Dense(self)
+        self.sent = form or self.forms["dense"](self)
         self.sent.start()
         guard.protect(self.grads, self)
 
@@ -110,8 +114,25 @@ class Shipment:
             and all(p.grad is grad for p, grad in zip(self.bucket.params, self.grads, strict=True))
         )
 
+    def demand(self) -> None:
+        """Ask for the mean, if that does not come unasked."""
+        if self.scatters and self.stage is Stage.SEALED:
+            self.round.resolved.wait()
+            if self.final is not None:
+                self.final.demand()
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether `deliver` may run: on a GPU the stream can wait in place of the host."""
+        return self.arrival.done or self._fence() is not None
+
+    def _fence(self) -> Fence | None:
+        return self.final.fence() if self.final is not None and self.round.resolved.done else None
+
     def deliver(self) -> None:
         """Put the mean, which has arrived, into the gradients."""
+        if not self.arrival.done and (fence := self._fence()) is not None:
+            fence.wait()
         flat = None if self.final is None else self.final.result()
         bucket, grads = self.bucket, self.grads
         present = [grad for grad in grads if grad is not None]
@@ -126,7 +147,7 @@ class Shipment:
             if grad is not None and slot.number in self.round.sparse:
                 grad.add_(self.round.sparse[slot.number].to(grad.device))
         if self.scale is not None and present:
-            _private.scale_each(present, self.scale.to(bucket.device))
+            _private.scale_each(present, self.scale)
 
     def _can_swap(self, grad: Tensor, mean: Tensor) -> bool:
         """Whether `grad` can take the mean's memory in place of a copy."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from bytesched.comm import World, world
-from bytesched.torch import _private, adoption, ddp, deferral, guard, replicate
+from bytesched.torch import _private, adoption, ddp, deferral, guard, replicate, shard_step
 from bytesched.torch.member import Member, plain_options
 from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.session import Session, session
@@ -27,7 +27,8 @@ def whole_step(optimizer: Optimizer, closure: Closure, args: Any, kwargs: Any) -
 
 def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: Any) -> Any:
     optimizer = member.require_optimizer()
-    defers = can_defer(optimizer) and not args and not kwargs
+    shards = member.shards is not None and not session.joining
+    defers = shards or (can_defer(optimizer) and not args and not kwargs)
     loss = None
     if closure is not None and not defers:
         with guard.lock:
@@ -45,8 +46,10 @@ def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: 
                 _adopt_changes(session, member)
                 catch_up(session, member)
                 _announce(session, member)
-                deferred = defers and deferral.defer_step(session, member)
-            if deferred:
+                deferred = defers and not shards and deferral.defer_step(session, member)
+            if shards:
+                shard_step.step(session, member)
+            elif deferred:
                 _private.mark_stepped(optimizer)
             else:
                 session.settler.wait_all("optimizer", member.shipments(session.settler.pending))
@@ -155,6 +158,10 @@ def join() -> Iterator[None]:
         yield
         return
     current = session()
+    current.synchronize()
+    for member in current.layout.members:
+        if member.shards is not None and (optimizer := member.optimizer()) is not None:
+            member.shards.hand_back(optimizer)
     current.joining = True
     try:
         yield

@@ -59,8 +59,9 @@ class Fit:
         """Schedule these plain optimizers, and no others. All ranks call it."""
         before = self.optimizers
         self.optimizers = {
-            plain: before.pop(plain, None)
-            or ScheduledOptimizer(plain, self._model, **self._settings)
+            plain: before.pop(plain)
+            if plain in before
+            else ScheduledOptimizer(plain, self._model, **self._settings)
             for plain in optimizers
         }
         if before and world().size > 1:

@@ -137,10 +137,11 @@ def _join_ranks(args: transformers.TrainingArguments) -> None:
 def _refuse_other_schemes(args: transformers.TrainingArguments, accelerator: Accelerator) -> None:
     kind = accelerator.distributed_type.value
     split = accelerator.parallelism_config
+    optim = str(getattr(args.optim, "value", args.optim))
     for name, is_used in {
         kind: kind != "NO" and not kind.startswith("MULTI_"),
         "model parallelism": split is not None and split.total_size != split.dp_replicate_size,
-        f"optim={args.optim.value!r}": "lomo" in args.optim.value,  # it updates inside backward
+        f"optim={optim!r}": "lomo" in optim,  # it updates inside backward
     }.items():
         if is_used:
             raise UsageError(

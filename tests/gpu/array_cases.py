@@ -3,6 +3,7 @@
 import importlib
 import time
 import weakref
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -22,7 +23,9 @@ def to_gpu(values):
 
 def values(rank, count, dtype=np.float64):
     numbers = np.random.default_rng(rank).normal(size=(2, count))
-    return (numbers[0] + 1j * numbers[1] if np.dtype(dtype).kind == "c" else numbers[0]).astype(dtype)
+    return (numbers[0] + 1j * numbers[1] if np.dtype(dtype).kind == "c" else numbers[0]).astype(
+        dtype
+    )
 
 
 def start(source, out, plan=None, key=None, **settings):
@@ -89,7 +92,10 @@ def test_owners_see_every_element_once_before_the_pulls(world_size, backend, cou
     transfer = start(source, out, plan, backend=backend, partition=8192)
     transfer.owned.wait()
     mine = [(at, arrays.to_host(part)) for at, part in seen]
-    parts = sorted(sum(world().gather(world().channel(), mine), []), key=lambda part: part[0])
+    parts = sorted(
+        chain(*world().gather(world().channel(), mine)),
+        key=lambda part: part[0],
+    )
     np.testing.assert_allclose(np.concatenate([part for _, part in parts]), expected, atol=1e-14)
     transfer.wait()
     np.testing.assert_allclose(out.get(), expected, atol=1e-14)

@@ -416,7 +416,7 @@ def test_mixed_types(run):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @same_as_reference(tolerance=0, routes=["push_pull"])
 def test_narrow_gradients_are_summed_in_32_bits(run, dtype):
-    model, optimizer = run.start(Assorted(torch.zeros(99, dtype=dtype)))
+    model, _optimizer = run.start(Assorted(torch.zeros(99, dtype=dtype)))
     model.params[0].backward((60000 + 5000 * torch.rand(99)).to(run.device, dtype))
     run.note(model.params[0].grad)
     assert model.params[0].grad.isfinite().all()
@@ -424,7 +424,7 @@ def test_narrow_gradients_are_summed_in_32_bits(run, dtype):
 
 @same_as_reference(tolerance=1e-3)
 def test_fp16_near_overflow(run):
-    model, optimizer = run.start(Assorted(torch.zeros(99, dtype=torch.float16)))
+    model, _optimizer = run.start(Assorted(torch.zeros(99, dtype=torch.float16)))
     model.params[0].backward(torch.full_like(model.params[0], 60000 + 1000 * run.rank))
     run.note(model.params[0].grad)
 

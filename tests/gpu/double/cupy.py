@@ -135,7 +135,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         )  # fmt: skip
 
     def __getitem__(self, key):
-        return ndarray(self.host[key]) if type(key) is slice else _kernel(self.host.__getitem__, key)
+        return (
+            ndarray(self.host[key]) if type(key) is slice else _kernel(self.host.__getitem__, key)
+        )
 
     def __setitem__(self, key, value):
         _kernel(self.host.__setitem__, key, value)
