@@ -13,7 +13,7 @@ from typing import NamedTuple
 OWNER_VARIABLE = "_BYTESCHED_RANK_PID"  # the process that is the rank, as its children see it
 # Set under `bytesched run`, where one rank's exit ends the job: "FD INODE" of its keeper's pipe.
 KEPT_VARIABLE = "_BYTESCHED_KEPT"
-JOINED, LEFT = "J", "L"
+JOINED, SERVING, LEFT = "J", "S", "L"  # SERVING: its script has ended, and it waits for its peers
 
 
 class Place(NamedTuple):
@@ -70,7 +70,7 @@ def parent_place() -> Place | None:
 
 
 def tell_keeper(notice: str) -> None:
-    """Say JOINED or LEFT, so that `bytesched run` knows when a rank waits for one that has gone."""
+    """Give a notice, so that `bytesched run` knows when a rank waits for one that has gone."""
     with contextlib.suppress(KeyError, ValueError, OSError):
         pipe, inode = map(int, os.environ[KEPT_VARIABLE].split())
         if os.fstat(pipe).st_ino == inode:  # a wrapper may have closed it, and the number be reused

@@ -5,6 +5,7 @@ see half an update, or need a gradient that a peer will never send. So handlers 
 signal that comes at a bad moment is kept until a good one.
 """
 
+import contextlib
 import functools
 import math
 import os
@@ -86,6 +87,14 @@ def retry() -> None:
         if not ready:
             return
         if (handler := _kept.pop(number, None)) is not None:
+            _run(handler, number)
+
+
+def flush() -> None:
+    """The script has ended: no better moment will come."""
+    while _kept:
+        number, handler = _kept.popitem()
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
             _run(handler, number)
 
 

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from bytesched.cli.keeper import CONTACT_VARIABLE, Channel, shell_status
-from bytesched.lineage import JOINED, KEPT_VARIABLE, LEFT
+from bytesched.lineage import JOINED, KEPT_VARIABLE, LEFT, SERVING
 
 START_TIMEOUT_S = 120  # for every host to report
 LAST_WORDS_S = 1.0  # after a failure, for the other ranks to print their own
@@ -154,7 +154,12 @@ class Supervisor:
         """A rank that exits with 0 before MPI starts, or by `os._exit`, tells its peers nothing."""
         ranks = self._keepers.values()
         gone = [rank for rank in ranks if rank.get("status") == 0 and rank.get("notice") != LEFT]
-        if gone and any("status" not in rank and rank.get("notice") == JOINED for rank in ranks):
+        notices = {rank.get("notice") for rank in ranks if "status" not in rank}
+        if notices == {SERVING} and (gone or self._status):  # nobody is saving any more
+            self._saving_until = 0.0
+            if self._status:
+                self._end(None, DESERTED_S)
+        if gone and notices & {JOINED, SERVING}:
             self._deserted_at = min(self._deserted_at, time.monotonic())
             if time.monotonic() > max(self._deserted_at + DESERTED_S, self._saving_until):
                 who = f"rank {gone[0]['rank']} on {gone[0]['host']}"

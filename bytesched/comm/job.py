@@ -31,6 +31,7 @@ from bytesched.comm.transfer import Gather, Plan, Reduction, Transfer
 from bytesched.comm.watchdog import Carrier, Watchdog
 from bytesched.core import CreditTuner, Topology, cut, default_partition_bytes
 from bytesched.errors import UsageError
+from bytesched.lineage import SERVING, tell_keeper
 from bytesched.settings import Settings
 
 URGENT = -1e9  # the priority of small messages that a rank is about to wait for
@@ -188,6 +189,7 @@ class World:
         if self._closed:
             return
         self._closed = True
+        tell_keeper(SERVING)
         watchdog, link = self._watchdog, self.link
         self._progress.call(watchdog.leave)
 

@@ -177,6 +177,18 @@ def buffer_table(module: nn.Module) -> MutableMapping[str, Tensor | None]:
     return module._buffers
 
 
+def on_script_module(action: Callable[[nn.Module], None]) -> None:
+    """Call `action` with each module that TorchScript makes from now on."""
+    kind: Any = torch.jit.RecursiveScriptModule
+    original = kind._finalize_scriptmodule
+
+    def finalize(module: nn.Module) -> None:
+        original(module)
+        action(module)
+
+    kind._finalize_scriptmodule = staticmethod(finalize)
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Whether anything expects one whole call of `step`, with the real parameters."""
     return bool(

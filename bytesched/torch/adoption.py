@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from bytesched.errors import UsageError
-from bytesched.torch import _private, guard, replicate, wire
+from bytesched.torch import _private, ddp, guard, replicate, wire
 from bytesched.torch.buckets import memory_order
 from bytesched.torch.buffers import models_with_buffers
 from bytesched.torch.member import Member, plain_options
-from bytesched.torch.session import Session
+
+if TYPE_CHECKING:
+    from bytesched.torch.session import Session
 
 WRAPPING = "wrapping the optimizer"
 
@@ -58,6 +61,17 @@ def adopt(session: Session, member: Member) -> None:
         if buffers and member.model is not None:
             models_with_buffers.add(member.model)
         session.prepare()
+
+
+def follow_changes(session: Session, member: Member) -> None:
+    """Follow a script that changed the wrapped optimizer's groups behind our back."""
+    if member.has_changed():
+        known = set(session.layout.slots)
+        ddp.schedule(member.group_params(), None)
+        adopt(session, member)
+        for key, slot in session.layout.slots.items():
+            if key not in known and slot.bucket is not None:
+                slot.bucket.unsynced = True
 
 
 def _facts(

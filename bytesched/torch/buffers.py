@@ -30,6 +30,16 @@ Label = tuple[int, str, tuple[int, ...], torch.dtype]  # its place, name, shape 
 models_with_buffers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
+_scripted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_private.on_script_module(_scripted.add)
+
+
+def _is_scripted(buffer: Tensor) -> bool:
+    """Whether a TorchScript module holds it too, and would not see it replaced."""
+    tables = map(_private.buffer_table, _scripted)
+    return any(held is buffer for table in tables for _, held in table.items())
+
+
 def buffer_places(models: Iterable[nn.Module]) -> list[Place]:
     chosen = (model for model in models if model in models_with_buffers)
     modules = {id(module): module for model in chosen for module in model.modules()}
@@ -144,7 +154,7 @@ class BufferSync:
         for label in values.keys() & buffers.keys():
             place, name, shape, _ = label
             table, buffer, value = self._places[place], buffers[label], values[label].view(shape)
-            if not _private.native_holders(buffer):
+            if not _private.native_holders(buffer) or _is_scripted(buffer):
                 overwrite(buffer, value)
             elif table[name] is buffer and not torch.equal(buffer, value.to(buffer.device)):
                 # Autograd may have saved it for a backward pass that is still to come.

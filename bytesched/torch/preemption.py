@@ -51,6 +51,7 @@ class Preemption:
         self._wanted: set[int] = set()  # signals for which some peer has a handler
         job.link.handlers["signal"] = self._on_note
         signals.conditions.append(self._is_ready)
+        job.before_exit(signals.flush)
 
     @contextlib.contextmanager
     def event(self) -> Iterator[None]:

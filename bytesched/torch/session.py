@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from bytesched.comm import Gather, Transfer, World, world
-from bytesched.torch import _private, ddp, guard
+from bytesched.torch import _private, adoption, ddp, guard
 from bytesched.torch.buckets import NEVER, Bucket, Slot
 from bytesched.torch.buffers import BufferSync, Place, buffer_places
 from bytesched.torch.compiled import Gates
@@ -162,17 +162,20 @@ class Session:
             models = [member.model for member in self.layout.members if member.model is not None]
             self._places = buffer_places(model for model in models if id(model) not in quiet)
 
-    def open_round(self, key: Any, offers_buffers: bool = True) -> Round:
+    def open_round(self, key: Any) -> Round:
         job = self.job
         self.round = Round(
             job, key, self.layout.buckets, self.settler, self._clipping, scatters=not self.joining
         )
         self.rounds += 1
-        if self._places:
-            offers = offers_buffers and (job.rank == 0 or self.joining)
-            self._buffers = BufferSync(job, (key, "buffers"), self._places, offers)
-            self.round.track(self._buffers.transfer)
         return self.round
+
+    def _sync_buffers(self, round: Round, may_lead: bool = True) -> None:
+        """Not before the pass has ended: recomputation changes buffers."""
+        if self._places:
+            offers = may_lead and (self.job.rank == 0 or self.joining)
+            self._buffers = BufferSync(self.job, (round.key, "buffers"), self._places, offers)
+            round.track(self._buffers.transfer)
 
     def close_round(self, round: Round, record: Record, waits: bool = True) -> None:
         """Seal `round` and publish `record`. Without `waits`, the gradients are left undefined."""
@@ -180,6 +183,7 @@ class Session:
         record.clipped = any(m.clipped or m.clipped_before for m in self.layout.members)
         self.settler.homes.take()
         exposed = round.seal(record)
+        self._sync_buffers(round)
         self.settler.pending = list(round.shipments)
         round.resolve_after(self.publish(record))
         if waits:
@@ -188,7 +192,8 @@ class Session:
     def follow(self, key: Any, records: list[Record], as_zero: bool) -> None:
         """Take part in a round that only the peers began."""
         self.prepare()
-        round = self.open_round(key, offers_buffers=not as_zero)
+        round = self.open_round(key)
+        self._sync_buffers(round, may_lead=not as_zero)
         record = Record(Kind.ROUND)
         exposed = []
         self.settler.homes.take()
@@ -247,6 +252,8 @@ class Session:
 
     def _begin(self, roots: Sequence[Any]) -> None:
         with guard.lock:
+            for member in list(self.layout.members):
+                adoption.follow_changes(self, member)
             self.prepare()
             self._began_s = time.perf_counter()
             self._held = self._held_buckets()

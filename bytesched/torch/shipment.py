@@ -152,7 +152,8 @@ class Shipment:
     def _can_swap(self, grad: Tensor, mean: Tensor) -> bool:
         """Whether `grad` can take the mean's memory in place of a copy."""
         same = grad.stride() == mean.stride() and grad.dtype == mean.dtype
-        return same and not _private.has_alias(grad)
+        # The parameter is one holder. Another, such as a DLPack capsule, may keep its address.
+        return same and not _private.has_alias(grad) and _private.native_holders(grad) <= 1
 
     def finish(self) -> None:
         """Release the tensors, after `deliver` and the update."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from bytesched.comm import World, world
-from bytesched.torch import _private, adoption, ddp, deferral, guard, replicate, shard_step
+from bytesched.torch import _private, adoption, deferral, guard, replicate, shard_step
 from bytesched.torch.member import Member, plain_options
 from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.session import Session, session
@@ -32,7 +32,7 @@ def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: 
     loss = None
     if closure is not None and not defers:
         with guard.lock:
-            _adopt_changes(session, member)
+            adoption.follow_changes(session, member)
             session.synchronize("optimizer")
         loss = whole_step(optimizer, _averaging(session, member, closure), args, kwargs)
         with guard.lock, _private.unguarded():
@@ -43,7 +43,7 @@ def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: 
                 loss = closure()
         with guard.lock:
             with _private.unguarded():
-                _adopt_changes(session, member)
+                adoption.follow_changes(session, member)
                 catch_up(session, member)
                 _announce(session, member)
                 deferred = defers and not shards and deferral.defer_step(session, member)
@@ -83,17 +83,6 @@ def catch_up(session: Session, member: Member) -> None:
             bucket.unsynced |= not fresh
         session.close_round(session.open_round(session.next_key()), Record(Kind.ROUND, late=True))
     session.unsure = True
-
-
-def _adopt_changes(session: Session, member: Member) -> None:
-    """Follow a script that changed the wrapped optimizer's groups behind our back."""
-    if member.has_changed():
-        known = set(session.layout.slots)
-        ddp.schedule(member.group_params(), None)
-        adoption.adopt(session, member)
-        for key, slot in session.layout.slots.items():
-            if key not in known and slot.bucket is not None:
-                slot.bucket.unsynced = True
 
 
 def _announce(session: Session, member: Member) -> None:

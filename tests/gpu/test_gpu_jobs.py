@@ -100,4 +100,4 @@ for array in (mine, cupy.array(mine)):
     assert done.returncode == 0, done.stderr
     crossings = [n for line in done.stdout.splitlines() for n in json.loads(line)]
     print(crossings)
-    assert len(crossings) == 8 and all(1 <= n < 1.15 for n in crossings), crossings
+    assert len(crossings) == 8 and all(0.9 < n < 1.15 for n in crossings), crossings

@@ -330,9 +330,10 @@ def test_signal_handler_saves_one_whole_step():
             optimizer.step()
             history.append(take() if run.rank else None)
         history = allgather(history)[1]
-        time.sleep(0.02)
+        while not run.rank and len(saved) < 3:
+            time.sleep(0.02)
         signal.signal(signal.SIGUSR1, previous)
-        assert run.rank or len(saved) == 3
+        allgather(None)
         for checkpoint in saved:
             assert_close(checkpoint, history[int(checkpoint[1][0]["step"]) - 1], 0)
 

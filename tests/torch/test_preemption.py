@@ -49,6 +49,11 @@ stop = False
 if rank == 0:
     signal.signal(signal.SIGTERM, lambda *_: (time.sleep(2), save("last"), sys.exit()))
 {LOOP}""",
+    "only_rank_0_saves_a_sharded_optimizer": """
+stop = False
+if rank == 0:
+    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), save("last"), sys.exit()))
+{LOOP}""",
     "flag_and_a_failing_peer": """
 stop = []
 signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
@@ -88,7 +93,8 @@ def assert_is_training_alone(path):
 def test_rank_that_is_ahead_saves_a_whole_step(style, tmp_path):
     source = TRAINING + STYLES[style].format(LOOP=LOOP)
     hosts = 2 if style == "every_rank_exits_at_once" else None
-    with start_script(source, 2, args=[tmp_path], hosts=hosts, timeout=120) as job:
+    env = {"BYTESCHED_SHARD_OPTIMIZER": "sharded" in style}
+    with start_script(source, 2, args=[tmp_path], hosts=hosts, env=env) as job:
         job.wait_for("running", 2)
         job.signal(signal.SIGINT if style == "ctrl_c" else signal.SIGTERM)
         done = job.finish()

@@ -1,5 +1,7 @@
 """Each use of PyTorch's private API does what we rely on. A new PyTorch fails here first."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -186,6 +188,13 @@ def test_buffer_table_is_the_modules_own():
 
 def sgd():
     return torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1.0, momentum=0.5)
+
+
+def test_script_modules_are_seen():
+    seen = weakref.WeakSet()
+    _private.on_script_module(seen.add)
+    scripted = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    assert set(scripted.modules()) <= set(seen)
 
 
 def test_step_hooks_are_seen():
