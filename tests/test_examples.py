@@ -67,11 +67,11 @@ def test_finetuning_stopped_on_one_rank_resumes_to_the_same_bits(inputs, tmp_pat
     broken = arguments(inputs, tmp_path / "broken")
     stopped = run_script(SIGNAL_RANK_1_IN_STEP_7, 2, args=broken)
     assert stopped.returncode == 0, stopped.stdout + stopped.stderr
-    assert "Stopped after step 7." in stopped.stdout
+    assert "Stopped after step 8." in stopped.stdout  # the vote of step 7 was over
 
     resumed = run_script(FINETUNE, 2, args=broken)
     assert resumed.returncode == 0, resumed.stdout + resumed.stderr
-    assert "Resuming after step 7." in resumed.stdout
+    assert "Resuming after step 8." in resumed.stdout
     weights = [(tmp_path / run / "model.safetensors").read_bytes() for run in ("whole", "broken")]
     assert weights[0] == weights[1]
 

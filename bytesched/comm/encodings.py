@@ -17,7 +17,7 @@ MIN_BYTES = 8 << 10
 SAMPLES = 64
 SLOW_BYTES_PER_S = 200e6  # on a faster link, coding exponents takes longer than it saves
 SPARE_SHARE = 0.4
-MAX_SPARE_S = 1.0
+MAX_SPARE_S = 0.25
 
 
 class Encoding(Protocol):
@@ -156,12 +156,11 @@ class Encoder:
 
     def __init__(self, tuner: CreditTuner) -> None:
         self._tuner = tuner
-        self._waited_s = self._spare_s = 0.0
+        self._spare_s = 0.0
 
-    def waited(self, total_s: float) -> None:
-        """Note how long training has waited for communication, in all."""
-        earned_s, self._waited_s = SPARE_SHARE * (total_s - self._waited_s), total_s
-        self._spare_s = min(MAX_SPARE_S, self._spare_s + earned_s)
+    def waited(self, seconds: float) -> None:
+        """Note that training has waited for the link, rather than for a late peer."""
+        self._spare_s = min(MAX_SPARE_S, self._spare_s + SPARE_SHARE * seconds)
 
     def encode(self, values: np.ndarray) -> tuple[Steps, np.ndarray]:
         affordable = self._spare_s > 0 and 0 < self._tuner.bytes_per_s < SLOW_BYTES_PER_S

@@ -81,6 +81,11 @@ class Link:
         return bool(self.core or self._sending)
 
     @property
+    def is_carrying(self) -> bool:
+        """Whether payloads of this rank's are on their way."""
+        return bool(self._unreceipted)
+
+    @property
     def credit_bytes(self) -> int:
         return self.fixed_credit_bytes or self.tuner.credit_bytes
 

@@ -48,7 +48,7 @@ class Waiters:
     def __init__(self) -> None:
         self.failure: BaseException | None = None
         self.progress_bell = Bell()
-        self.since_s = self.waited_s = 0.0
+        self.since_s = 0.0
         self._bells: set[Bell] = set()
 
     def __bool__(self) -> bool:
@@ -70,7 +70,6 @@ class Waiters:
                 bell.listen(min(left_s, 0.25))  # Python runs signal handlers only between waits
         finally:
             self._bells.discard(bell)
-            self.waited_s += time.perf_counter() - start_s
 
     def notify(self) -> None:
         for bell in tuple(self._bells):
@@ -93,6 +92,7 @@ class Progress:
         self.eager = False  # set where the model runs on a device, and polling costs it nothing
         self._dozing = True  # whether a call should end the sleep
         self._stopping = False
+        self._rested_s = 0.0
         self._empty_poll_s = 1.0  # the shortest of late
         self._thread = threading.Thread(target=self._run, name="bytesched-progress", daemon=True)
         self._thread.start()
@@ -164,7 +164,9 @@ class Progress:
             self._link.moved_s = time.perf_counter()
             return
         now_s = time.perf_counter()
-        self._link.encoder.waited(self._waiters.waited_s)
+        if self._waiters and self._link.is_carrying:
+            self._link.encoder.waited(now_s - max(self._rested_s, self._waiters.since_s))
+        self._rested_s = now_s
         active = self._tick(now_s) or self._link.busy or bool(self._triggers)
         silence_s = now_s - max(self._link.moved_s, self._waiters.since_s)
         least_s = WAITING_S if self._waiters or self.eager else self._computing_s()

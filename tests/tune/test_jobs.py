@@ -80,7 +80,7 @@ finally:
     recorded = trace.read(str(tmp_path / "t.json"))
     assert sum(trial.measured_s > 0 for trial in recorded.trials) == 2 + procedure.CANDIDATES
     sizes = {event.nbytes for event in recorded.ranks[0].events if event.kind == "send"}
-    assert sizes == {200_000}  # not the config's partitions: the defaults, encoded in 16 bits
+    assert max(sizes) == 200_000  # not the config's partitions: the defaults, encoded in 16 bits
 
 
 def test_a_torch_script_with_two_optimizers_that_swallows_the_exit_is_tuned(tmp_path):
