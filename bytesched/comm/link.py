@@ -196,7 +196,7 @@ class Link:
         peer, nbytes, name, queued_s, sent_s = self._unreceipted.pop(note[1])
         self.moved_s = now_s = time.perf_counter()
         self.core.refund(nbytes)
-        self.tuner.observe(nbytes, sent_s, now_s, backlog=bool(self.core or self._unreceipted))
+        self.tuner.observe(nbytes, sent_s, now_s, self.backlogged)
         if self._recorder.enabled:
             self._recorder.emit("send", name, sent_s, now_s, peer, nbytes, queued_s)
 

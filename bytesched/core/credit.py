@@ -20,7 +20,7 @@ class CreditTuner:
         self._delivered = 0
 
     def observe(self, nbytes: int, sent_s: float, now_s: float, backlog: bool) -> None:
-        """Note a receipt. `backlog` says whether more bytes were queued or in flight."""
+        """Note a receipt. `backlog` says whether more bytes wait for the link."""
         if self._since_s is None:
             self._since_s, self._delivered = sent_s, 0
         self._delivered += nbytes

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -105,6 +105,7 @@ class Bucket:
         self._partition_bytes = partition_bytes
         self.turn = 0  # who owns its first partition
         self.expected = len(slots)  # how many hooks fire before its gradients are complete
+        self.hooked: list[Tensor] = []  # its parameters that have hooks of the script's too
         self.due = 0  # how many of those are still to come in this pass
         self.unsynced = False  # whether it holds local gradients that no round has sent
         self.shipment: Shipment | None = None  # until that has been settled
@@ -146,10 +147,10 @@ class Bucket:
             flat = self.empty()
             self._packed = (flat, self.views(flat))
         flat = self._packed[0] if reuse and self._packed else self.empty()
-        pairs = [(v, g) for v, g in zip(self.views(flat), grads, strict=True) if g is not None]
-        if len(pairs) < len(grads):
+        present = [grad is not None for grad in grads]
+        if not all(present):
             flat.zero_()
-        _private.copy_each([view for view, _ in pairs], [grad for _, grad in pairs])
+        _private.copy_each([*compress(self.views(flat), present)], [*compress(grads, present)])
         return flat, flat
 
 
@@ -164,7 +165,9 @@ def build_buckets(slots: Sequence[Slot], owners: int) -> list[Bucket]:
     """Bucket `slots`, which are in order of first use."""
     sizes = [slot.param.numel() * slot.dtype.itemsize for slot in slots]
     total_bytes = sum(sizes)
-    limit_bytes = max(MIN_FUSION_BYTES, min(MAX_FUSION_BYTES, total_bytes // 16))
+    # Many tiny tensors take far longer to compute than to send: fewer messages beat more overlap.
+    wanted_bytes = max(total_bytes // 16, 256 * len(slots))
+    limit_bytes = max(MIN_FUSION_BYTES, min(MAX_FUSION_BYTES, wanted_bytes))
     kinds: list[Hashable] = []
     for slot in slots:
         limit_bytes = min(limit_bytes, slot.members[-1].settings.partition or limit_bytes)

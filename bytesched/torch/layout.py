@@ -7,6 +7,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,14 @@ from torch import Tensor
 from bytesched.torch import _private
 from bytesched.torch.buckets import Bucket, Slot, build_buckets, memory_order
 from bytesched.torch.member import Member
+
+# What a script can change about a parameter.
+_LOOKS: list[Callable[[Tensor], Any]] = [
+    *map(attrgetter, ("requires_grad", "dtype", "device")),
+    Tensor.numel,
+    Tensor.dim,
+    _private.post_accumulate_hooks,
+]
 
 
 class Layout:
@@ -36,7 +45,7 @@ class Layout:
         if member not in self.members:
             member.number = next(self._numbers)
             self.members.append(member)
-        member.stepped = set(map(id, member.group_params()))
+        member.take_groups()
         for (name, param), order in zip(named, orders, strict=True):
             if id(param) not in self.slots:
                 self.slots[id(param)] = Slot(param, name, next(self._numbers), order)
@@ -92,18 +101,23 @@ class Layout:
         ]
         digest = hashlib.blake2s(repr(shape).encode(), digest_size=8).digest()
         if digest == self.digest and not self.stale and all(map(_is_current, slots)):
+            self._note_hooks()
             return False
         unsynced = {slot for slot in slots if slot.bucket and slot.bucket.unsynced}
         self.buckets = build_buckets(slots, self._owners)
         for bucket in self.buckets:
             bucket.unsynced = not unsynced.isdisjoint(bucket.slots)
         self.digest, self.stale = digest, False
+        self._note_hooks()
         return True
 
+    def _note_hooks(self) -> None:
+        for bucket in self.buckets:
+            bucket.hooked = [p for p in bucket.params if _private.post_accumulate_hooks(p) > 1]
+
     def _mark(self) -> list[Any]:
-        hooks = _private.post_accumulate_hooks
-        params = (slot.param for slot in self.slots.values())
-        return [(p.requires_grad, p.dtype, p.device, p.shape, hooks(p)) for p in params]
+        params = [slot.param for slot in self.slots.values()]
+        return [[*map(look, params)] for look in _LOOKS]
 
     def _hook(self, slot: Slot) -> None:
         """Ours must be the last hook, so that it sees the gradient as the user's hooks leave it."""

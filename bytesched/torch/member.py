@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -29,6 +31,7 @@ class Member:
         self.shards: Shards | None = None  # under `shard_optimizer`
         self.number = -1  # the same on all ranks
         self.stepped: set[int] = set()  # ids of the parameters in the optimizer's groups
+        self._checked: list[Tensor] = []  # the same parameters, which compare faster
         self.no_sync_depth = 0
         self.rounds_at_step = 0
         self.steps = self.overlapped_steps = 0
@@ -38,6 +41,10 @@ class Member:
         optimizer = self.optimizer()
         assert optimizer is not None
         return optimizer
+
+    def take_groups(self) -> None:
+        self._checked = self.group_params()
+        self.stepped = set(map(id, self._checked))
 
     def end_step(self, rounds: int) -> None:
         self.rounds_at_step = rounds
@@ -57,7 +64,7 @@ class Member:
     def group_params(self) -> list[Tensor]:
         optimizer = self.optimizer()
         groups = [] if optimizer is None else optimizer.param_groups
-        return [param for group in groups for param in group["params"]]
+        return [*chain.from_iterable(group["params"] for group in groups)]
 
     def named_params(self) -> list[tuple[str, Tensor]]:
         """The model's parameters, then the optimizer's others."""
@@ -77,6 +84,8 @@ class Member:
     def has_changed(self) -> bool:
         """Whether the optimizer has other parameters than it had."""
         params = self.group_params()
+        if len(params) == len(self._checked) and all(map(operator.is_, params, self._checked)):
+            return False
         return bool(params) and set(map(id, params)) != self.stepped
 
 

@@ -259,13 +259,12 @@ class Session:
             self._held = self._held_buckets()
             self._fired = []
             self._aliased, self._hooked = set(), {}
-            hooks = _private.post_accumulate_hooks
             for bucket in self.layout.buckets:
                 bucket.due = NEVER if bucket in self._held else bucket.expected
                 if _has_aliased_grad(bucket.params):
                     self._aliased.add(bucket)
-                if hooked := [param for param in bucket.params if hooks(param) > 1]:
-                    self._hooked[bucket] = hooked
+                if bucket.hooked:
+                    self._hooked[bucket] = bucket.hooked
             candidates = [bucket for bucket in self._candidates if bucket not in self._held]
             self._survey = Survey(roots, candidates, self.job.size, self._on_share)
             self.in_pass = True
@@ -309,7 +308,7 @@ class Session:
                 shipment.dirty |= shipment.sent.reads_gradients
             elif (factors := self._survey.factors(bucket)) is not None:
                 shipment.send(Factors(shipment, factors))
-            elif any(grad is not None for grad in shipment.collect()):
+            elif any(p.grad is not None and not p.grad.is_sparse for p in bucket.params):
                 shipment.send()
         if self.job.recorder.enabled:
             now_s, form = time.perf_counter(), (shipment.sent or Dense).label
@@ -328,7 +327,7 @@ class Session:
             assert self._survey is not None
             self._survey.close()
             self.in_pass = False
-            fired = Counter(slot.bucket for slot in self._fired if slot.bucket is not None)
+            fired = Counter([slot.bucket for slot in self._fired if slot.bucket is not None])
             for bucket, count in fired.items():
                 bucket.unsynced = True
                 bucket.expected = max(bucket.expected, count)
@@ -358,8 +357,8 @@ class Session:
 
 
 def _has_aliased_grad(params: Iterable[Tensor]) -> bool:
-    grads = (param.grad for param in params)
-    return any(g is not None and not g.is_sparse and _private.has_alias(g) for g in grads)
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    return any(not grad.is_sparse and _private.has_alias(grad) for grad in grads)
 
 
 @functools.cache

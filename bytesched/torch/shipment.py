@@ -10,6 +10,7 @@ sent early, on a guess that it is complete, and sent again if the guess was wron
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
@@ -56,8 +57,8 @@ class Shipment:
         bucket.shipment = self
 
     def collect(self) -> list[Tensor | None]:
-        grads = [param.grad for param in self.bucket.params]
-        return [None if grad is None or grad.is_sparse else grad for grad in grads]
+        params = self.bucket.params
+        return [None if (grad := p.grad) is None or grad.is_sparse else grad for p in params]
 
     def send(self, form: Form | None = None) -> None:
         """Send the gradients as they are now."""
@@ -70,7 +71,7 @@ class Shipment:
         """The backward pass has ended. Returns False if the gradients cannot be guarded."""
         grads = self.collect()
         if self.sent is not None and self.sent.reads_gradients:
-            replaced = any(a is not b for a, b in zip(grads, self.grads, strict=True))
+            replaced = any(map(operator.is_not, grads, self.grads))
             if replaced or not all(torch.equal(*pair) for pair in self._copied):
                 self.dirty, self.bucket.expected = True, NEVER
             if replaced:
