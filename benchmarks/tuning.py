@@ -18,7 +18,6 @@ from itertools import product
 from benchmarks import link
 from benchmarks.tuning_models import MODELS
 from bytesched.cli import tune as command
-from bytesched.settings import Settings
 from bytesched.tune import procedure, search, units
 from bytesched.tune.procedure import DEFAULTS, Outcome, take_turn
 from bytesched.tune.remote import Remote
@@ -35,10 +34,10 @@ SWEEP = [
 ROUNDS = 4
 
 
-def timed_tuning(remote: Remote, settings: Settings) -> tuple[Outcome, int, float]:
+def timed_tuning(remote: Remote) -> tuple[Outcome, int, float]:
     """With the steps that it took, counting the first, and the seconds in which none ran."""
     calls, phases = remote.calls, []
-    outcome = procedure.tune(remote, settings, lambda doing: phases.append((doing, time.time())))
+    outcome = procedure.tune(remote, lambda doing: phases.append((doing, time.time())))
     began = dict(reversed(phases))
     besides_s = began["timing defaults"] - began["measuring the link"]
     return outcome, remote.calls - calls + 1, besides_s
@@ -87,10 +86,11 @@ def describe(choice: Choice) -> str:
 
 
 def examine(remote: Remote, model: str, options: argparse.Namespace) -> None:
-    settings, earlier = remote.first_step(), None
+    remote.first_step()
+    earlier = None
     for rate in options.rates:
         link.set_rate(8 * rate)
-        outcome, steps, besides_s = timed_tuning(remote, settings)
+        outcome, steps, besides_s = timed_tuning(remote)
         print(f"{model}, {options.hosts} hosts, {units.rate(rate)}")
         print(f"  tuning: {steps} steps and {besides_s:.1f} s")
         pairs_s = [(t.predicted_s, t.measured_s) for t in outcome.trace.trials if t.measured_s]

@@ -27,6 +27,7 @@ from typing import IO, Any
 
 CONTACT_VARIABLE = "_BYTESCHED_SUPERVISOR"  # "ADDRESS PORT TOKEN"
 CONNECT_TIMEOUT_S = 20
+CUT_OFF_MS = 3000
 PARTIAL_LINE_S = 0.05
 MAX_LINE_BYTES = 65536
 
@@ -163,6 +164,8 @@ def _watch(child: subprocess.Popen[bytes], channel: Channel, tag: bytes, signals
                 # To the rank alone: its DataLoader workers would die of it while it saves.
                 child.send_signal(number)
         if ended and not reported:
+            if child.returncode and sys.platform == "linux":  # it may be for a link that is cut
+                channel.connection.setsockopt(socket.SOL_TCP, socket.TCP_USER_TIMEOUT, CUT_OFF_MS)
             # After MPI_Abort, the status to pass on is the one that mpirun has.
             channel.send({"status": child.returncode, "by_mpirun": ended_by_mpirun})
             reported = True

@@ -89,7 +89,8 @@ def main(args: argparse.Namespace) -> int:
             total = f" of {procedure.STEPS}" if remote.calls <= procedure.STEPS else ""
             print(f"bytesched tune: step {remote.calls}{total}: {doing}", file=sys.stderr)
 
-        outcome = procedure.tune(remote, used := remote.first_step(), say)
+        used = remote.first_step()
+        outcome = procedure.tune(remote, say)
         _write(args, outcome.best.partition, outcome.best.credit, outcome.best.op)
         console.print(report.describe_job(outcome.trace, outcome.profile))
         console.print(report.trials_table(outcome.trace.trials))

@@ -1,7 +1,7 @@
 """What to send next. Pure and deterministic: no MPI, framework, thread or clock."""
 
 from bytesched.core.credit import CreditTuner
-from bytesched.core.layout import avatars, cut, default_partition_bytes, fuse
+from bytesched.core.layout import avatars, cut, default_partition_bytes, fuse, is_fast_link
 from bytesched.core.route import Route, Topology
 from bytesched.core.scheduler import Core
 from bytesched.core.sequencer import Sequencer
@@ -20,4 +20,5 @@ __all__ = [
     "cut",
     "default_partition_bytes",
     "fuse",
+    "is_fast_link",
 ]

@@ -5,12 +5,19 @@ from itertools import pairwise
 from typing import Any
 
 MIN_SHARE_BYTES = 32 << 10
+MIN_PARTITION_BYTES, MAX_PARTITION_BYTES = 512 << 10, 4 << 20
+FAST_BYTES_PER_S = 600e6
 
 
-def default_partition_bytes(total_bytes: int) -> int:
+def default_partition_bytes(total_bytes: int, fast_link: bool = False) -> int:
     """The partition size for a job that sends `total_bytes` a step. The same on every rank."""
-    wanted = 1 << (total_bytes // 256).bit_length()
-    return max(512 << 10, min(4 << 20, wanted))
+    wanted = MAX_PARTITION_BYTES if fast_link else 1 << (total_bytes // 256).bit_length()
+    return max(MIN_PARTITION_BYTES, min(MAX_PARTITION_BYTES, wanted))
+
+
+def is_fast_link(bytes_per_s: float, was_fast: bool) -> bool:
+    """Whether the cost of each message matters more than a fine order. Slow to change its mind."""
+    return bytes_per_s > FAST_BYTES_PER_S / (2 if was_fast else 1)
 
 
 def cut(count: int, itemsize: int, partition_bytes: int, owners: int = 1) -> list[int]:

@@ -150,7 +150,8 @@ class Bucket:
         present = [grad is not None for grad in grads]
         if not all(present):
             flat.zero_()
-        _private.copy_each([*compress(self.views(flat), present)], [*compress(grads, present)])
+        sources: list[Any] = [*compress(grads, present)]
+        _private.copy_each([*compress(self.views(flat), present)], sources)
         return flat, flat
 
 
@@ -161,7 +162,13 @@ def _split(slots: Sequence[Slot]) -> Split | None:
     return Split(shards[-1].ownership, slots) if shards and len(shards) == len(stepping) else None
 
 
-def build_buckets(slots: Sequence[Slot], owners: int) -> list[Bucket]:
+def partition_for(settings: Settings, total_bytes: int, fast_link: bool) -> int:
+    # The bits of an all-reduce follow the partition size, so there it must not follow timings.
+    adapts = settings.op == "push_pull"
+    return settings.partition or default_partition_bytes(total_bytes, fast_link and adapts)
+
+
+def build_buckets(slots: Sequence[Slot], owners: int, fast_link: bool) -> list[Bucket]:
     """Bucket `slots`, which are in order of first use."""
     sizes = [slot.param.numel() * slot.dtype.itemsize for slot in slots]
     total_bytes = sum(sizes)
@@ -177,7 +184,7 @@ def build_buckets(slots: Sequence[Slot], owners: int) -> list[Bucket]:
     turn = 0
     for indices in fuse(sizes, kinds, limit_bytes):
         settings = slots[indices[0]].members[-1].settings
-        partition_bytes = settings.partition or default_partition_bytes(total_bytes)
+        partition_bytes = partition_for(settings, total_bytes, fast_link)
         bucket = Bucket(
             len(buckets), [slots[i] for i in indices], settings, partition_bytes, owners
         )

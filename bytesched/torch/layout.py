@@ -34,6 +34,7 @@ class Layout:
         self.buckets: list[Bucket] = []
         self.digest = b""
         self.stale = False
+        self.fast_link = False  # as rank 0 last measured it
         self._owners, self._on_gradient = owners, on_gradient
         self._numbers = itertools.count()
         self._marks: list[Any] = []
@@ -58,6 +59,10 @@ class Layout:
         for member in self.members:
             member.settings = dataclasses.replace(member.settings, **changes)
         self.stale = True
+
+    def change_link(self, fast_link: bool) -> None:
+        self.stale |= fast_link != self.fast_link
+        self.fast_link = fast_link
 
     def dead_members(self) -> list[int]:
         return [member.number for member in self.members if member.optimizer() is None]
@@ -104,7 +109,7 @@ class Layout:
             self._note_hooks()
             return False
         unsynced = {slot for slot in slots if slot.bucket and slot.bucket.unsynced}
-        self.buckets = build_buckets(slots, self._owners)
+        self.buckets = build_buckets(slots, self._owners, self.fast_link)
         for bucket in self.buckets:
             bucket.unsynced = not unsynced.isdisjoint(bucket.slots)
         self.digest, self.stale = digest, False

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from bytesched.core import default_partition_bytes
 from bytesched.settings import Settings
 from bytesched.torch import ddp
 
@@ -57,9 +56,8 @@ class Member:
     def shipments(self, shipments: Iterable[Shipment]) -> list[Shipment]:
         return [each for each in shipments if id(each.bucket.params[0]) in self.stepped]
 
-    def default_partition_bytes(self) -> int:
-        params = (param for _, param in self.named_params() if param.requires_grad)
-        return default_partition_bytes(sum(param.nbytes for param in params))
+    def gradient_bytes(self) -> int:
+        return sum(param.nbytes for _, param in self.named_params() if param.requires_grad)
 
     def group_params(self) -> list[Tensor]:
         optimizer = self.optimizer()

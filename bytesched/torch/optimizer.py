@@ -16,6 +16,7 @@ from bytesched import settings as settings_module
 from bytesched.comm import world
 from bytesched.errors import UsageError
 from bytesched.torch import _private, adoption, clipping, ddp, stepping
+from bytesched.torch.buckets import partition_for
 from bytesched.torch.member import Member
 from bytesched.torch.session import Session, session
 from bytesched.torch.shard_state import Shards, require_shardable
@@ -122,6 +123,7 @@ class ScheduledOptimizer(Optimizer):
         link, settings = self._job.link, self._member.settings
         waits = {} if self._session is None else dict(self._session.habits.wait_s)
         shards = self._member.shards
+        fast_link = self._session is not None and self._session.layout.fast_link
         return {
             "steps": self._member.steps,
             "overlapped_steps": self._member.overlapped_steps,
@@ -129,7 +131,7 @@ class ScheduledOptimizer(Optimizer):
             "bytes_saved": link.plain_bytes - link.sent_bytes,
             "wait_s": sum(waits.values()),
             "wait_s_by_cause": waits,
-            "partition": settings.partition or self._member.default_partition_bytes(),
+            "partition": partition_for(settings, self._member.gradient_bytes(), fast_link),
             "credit": link.credit_bytes,
             "op": settings.op,
             "state_bytes": None if shards is None else shards.nbytes,

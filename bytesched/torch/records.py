@@ -36,6 +36,7 @@ class Record:
     order: list[int] | None = None  # rank 0's order of first use, when it has news
     dead: list[int] = field(default_factory=list)  # members whose optimizer has gone
     clipped: bool = False  # whether the last step used the fast clip
+    fast_link: bool = False  # whether larger partitions would pay
     late: bool = False  # whether step() sent it, because backward reached no parameter here
     # A step:
     options: list[dict[str, Any]] | None = None  # each group's; None inside join()

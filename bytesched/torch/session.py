@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from bytesched.comm import Gather, Transfer, World, world
+from bytesched.core import is_fast_link
 from bytesched.torch import _private, adoption, ddp, guard
 from bytesched.torch.buckets import NEVER, Bucket, Slot
 from bytesched.torch.buffers import BufferSync, Place, buffer_places
@@ -94,6 +95,7 @@ class Session:
         self._clipping = any(record.clipped for record in records)
         if records[0].order is not None:
             self.layout.reorder(records[0].order)
+        self.layout.change_link(records[0].fast_link)
         self.drop({number for record in records for number in record.dead})
 
     def drop(self, members: Any) -> None:
@@ -181,6 +183,7 @@ class Session:
         """Seal `round` and publish `record`. Without `waits`, the gradients are left undefined."""
         record.digest, record.dead = self.layout.digest, self.layout.dead_members()
         record.clipped = any(m.clipped or m.clipped_before for m in self.layout.members)
+        record.fast_link = is_fast_link(self.job.link.tuner.bytes_per_s, self.layout.fast_link)
         self.settler.homes.take()
         exposed = round.seal(record)
         self._sync_buffers(round)

@@ -3,11 +3,10 @@
 import statistics
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bytesched.comm.trace import Trace, Trial
 from bytesched.errors import UsageError
-from bytesched.settings import Settings
 from bytesched.tune import search
 from bytesched.tune.profile import Profile, extract
 from bytesched.tune.remote import Remote
@@ -32,11 +31,9 @@ class Outcome(NamedTuple):
     waiting_s: float  # in a step under the defaults, as simulated
 
 
-def tune(remote: Remote, settings: Settings, say: Callable[[str], None]) -> Outcome:
-    """`settings` are the script's. Leaves the job waiting for its next order."""
-    # Sharded optimizer state is cut along partitions, and lives with their owners.
-    fixed: dict[str, Any] = {"partition": settings.partition} if settings.shard_optimizer else {}
-    defaults, fifo = DEFAULTS._replace(**fixed), FIFO._replace(**fixed)
+def tune(remote: Remote, say: Callable[[str], None]) -> Outcome:
+    """Call this after the job's first step. Leaves the job waiting for its next order."""
+    defaults, fifo = DEFAULTS, FIFO
     say("warming up")
     remote.run(defaults._asdict(), WARM_UP_STEPS)
     say("recording")
@@ -54,9 +51,6 @@ def tune(remote: Remote, settings: Settings, say: Callable[[str], None]) -> Outc
 
     say("simulating")
     usual, grid = predict(profile, defaults), search.sweep(profile)
-    if fixed:
-        same = (usual.partition, defaults.op)
-        grid = {c._replace(**fixed): p for c, p in grid.items() if (c.partition, c.op) == same}
     labels = {defaults: "defaults", fifo: "FIFO order"}
     for number, choice in enumerate(search.shortlist(grid, usual, CANDIDATES), 1):
         labels[choice] = f"candidate {number}"

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from bytesched.core import ByteTask, Core, CreditTuner, cut, default_partition_bytes
+from bytesched.core import ByteTask, Core, CreditTuner, cut, default_partition_bytes, is_fast_link
 from bytesched.tune.profile import Cluster, Cycle, Flow, Profile, ring_share, typical_s
 
 MAX_PARTITIONS = 8192  # in a cycle; beyond this, several are replayed as one
@@ -38,7 +38,8 @@ class Prediction(NamedTuple):
 def predict(profile: Profile, choice: Choice, cluster: Cluster | None = None) -> Prediction:
     """A step under `choice`, on the cluster of the recording or on another."""
     cluster = cluster or profile.cluster
-    partition = choice.partition or default_partition_bytes(profile.gradient_bytes)
+    fast = choice.op == "push_pull" and is_fast_link(cluster.costs[choice.op].bytes_per_s, False)
+    partition = choice.partition or default_partition_bytes(profile.gradient_bytes, fast)
     choice, tuner = choice._replace(partition=partition), CreditTuner(cluster.round_trip_s)
     settling = [] if choice.credit else profile.steps[:1]
     replays = [
@@ -219,9 +220,7 @@ class _Replay:
     def _on_receipt(self, message: _Message, held: int, sent_s: float) -> None:
         self._core.refund(held)
         mine = held // round(self._cluster.ranks_per_host)
-        self._tuner.observe(
-            mine, sent_s, self.now_s, backlog=bool(self._core or self._core.in_flight_bytes)
-        )
+        self._tuner.observe(mine, sent_s, self.now_s, backlog=bool(self._core))
         if self._choice.op == "allreduce":
             self._on_arrived(message)
 
