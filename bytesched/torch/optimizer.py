@@ -21,7 +21,7 @@ from bytesched.torch.member import Member
 from bytesched.torch.session import Session, session
 from bytesched.torch.shard_state import Shards, require_shardable
 
-_OWN = {"_inner", "_member", "_session", "_job"}
+_OWN = {"_inner", "_member", "_session", "_job", "_at_wrap"}
 
 
 class ScheduledOptimizer(Optimizer):
@@ -55,6 +55,7 @@ class ScheduledOptimizer(Optimizer):
         if self._session is not None:
             adoption.adopt(self._session, self._member)
         job.configure(self._member.settings)
+        self._at_wrap = self._counts()
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -119,16 +120,18 @@ class ScheduledOptimizer(Optimizer):
             self._session.synchronize()
 
     def stats(self) -> dict[str, Any]:
-        """This rank's figures so far; docs/reference.md lists them. It does not wait."""
+        """This rank's figures since wrapping; docs/reference.md lists them. It does not wait."""
         link, settings = self._job.link, self._member.settings
-        waits = {} if self._session is None else dict(self._session.habits.wait_s)
+        waits = {name: count - self._at_wrap.get(name, 0) for name, count in self._counts().items()}
+        sent, plain = waits.pop("sent"), waits.pop("plain")
+        waits = {cause: seconds for cause, seconds in waits.items() if seconds}
         shards = self._member.shards
         fast_link = self._session is not None and self._session.layout.fast_link
         return {
             "steps": self._member.steps,
             "overlapped_steps": self._member.overlapped_steps,
-            "bytes_sent": link.sent_bytes,
-            "bytes_saved": link.plain_bytes - link.sent_bytes,
+            "bytes_sent": sent,
+            "bytes_saved": plain - sent,
             "wait_s": sum(waits.values()),
             "wait_s_by_cause": waits,
             "partition": partition_for(settings, self._member.gradient_bytes(), fast_link),
@@ -136,6 +139,11 @@ class ScheduledOptimizer(Optimizer):
             "op": settings.op,
             "state_bytes": None if shards is None else shards.nbytes,
         }
+
+    def _counts(self) -> dict[str, float]:
+        """The process's bytes, and its waits by cause."""
+        link, waits = self._job.link, {} if self._session is None else self._session.habits.wait_s
+        return {"sent": link.sent_bytes, "plain": link.plain_bytes, **waits}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """All ranks call it, and take rank 0's values of parameters that are new."""

@@ -48,7 +48,11 @@ class Probe:
                 if (wall_s := self._run(nbytes, OPS[0], *_wide(nbytes)).wall_s) > ENOUGH_S:
                     break
                 nbytes = min(MAX_BYTES, int(nbytes * min(4, 1.3 * ENOUGH_S / wall_s)))
-            return {op: self._fit(op, nbytes) for op in OPS}
+            costs = {op: self._fit(op, nbytes) for op in OPS}
+            # Push/pull fills the link as well as all-reduce does, once its credit allows, and the
+            # simulation has the credit's pauses already.
+            rate = max(each.bytes_per_s for each in costs.values())
+            return costs | {"push_pull": costs["push_pull"]._replace(bytes_per_s=rate)}
         finally:
             self._job.configure(self._job.timeline.settings)
 

@@ -69,13 +69,11 @@ def test_model_trains_as_under_ddp_with_no_needless_wait(name, checkpoints):
         expected = train(twin, DistributedDataParallel(twin), sgd(twin), generates)
 
         optimizer = ScheduledOptimizer(sgd(model), model)
-        before = optimizer.stats()["wait_s_by_cause"]
         with late_backward(run.rank == 1, 0.15):
             seen = train(model, model, optimizer, generates)
         torch.testing.assert_close(seen, expected, rtol=1e-5, atol=1e-6)  # some layers use fp32
         stats = optimizer.stats()
-        for cause in ("alias", "gradients", "optimizer"):
-            assert stats["wait_s_by_cause"].get(cause) == before.get(cause), stats
+        assert not {"alias", "gradients", "optimizer"} & stats["wait_s_by_cause"].keys(), stats
         assert run.rank or stats["overlapped_steps"], stats
 
     outcome(script)

@@ -109,12 +109,11 @@ def test_next_forward_pass_starts_before_the_last_gradient_arrives(monkeypatch):
 def test_a_costly_habit_is_named_once_and_counted(capsys):
     def script(run):
         model, optimizer = run.start()
-        before = optimizer.stats()["wait_s_by_cause"].get("gradients", 0)
         for _ in range(3 * habits.MIN_STEPS):
             run.loss(model).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
-        assert run.rank or optimizer.stats()["wait_s_by_cause"]["gradients"] > before
+        assert run.rank or optimizer.stats()["wait_s_by_cause"]["gradients"] > 0
 
     with late_backward(bytesched.rank() == 1, 0.02):
         outcome(script)
