@@ -41,6 +41,8 @@ class Probe:
         self._share = ring_share(hosts if hosts > 1 else job.size)
 
     def measure(self) -> dict[str, Costs]:
+        link = self._job.link
+        before = link.sent_bytes, link.plain_bytes
         try:
             self._run(MIN_BYTES // 16, OPS[0], *NARROW)  # behind the gradients on their way
             nbytes = MIN_BYTES
@@ -54,6 +56,7 @@ class Probe:
             rate = max(each.bytes_per_s for each in costs.values())
             return costs | {"push_pull": costs["push_pull"]._replace(bytes_per_s=rate)}
         finally:
+            link.sent_bytes, link.plain_bytes = before  # the report is about training alone
             self._job.configure(self._job.timeline.settings)
 
     def _fit(self, op: str, nbytes: int) -> Costs:
