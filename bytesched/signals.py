@@ -63,7 +63,8 @@ def postpone_default(number: int, last: Callable[[], None]) -> None:
 
     def default_action(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
-        last()
+        if os.getpid() == _pid:
+            last()
         signal.raise_signal(number)
 
     if _on_main_thread() and signal.getsignal(number) == signal.SIG_DFL:

@@ -6,6 +6,7 @@ MPI's own finalisation waits for every rank, so a rank that failed would hang th
 from __future__ import annotations
 
 import atexit
+import io
 import os
 import signal
 import sys
@@ -66,6 +67,8 @@ class Ending:
             traceback.print_exception(error)
 
     def _abort(self, status: int) -> NoReturn:
+        if isinstance(sys.stderr, io.StringIO):  # as under torch.distributed's excepthook
+            print(sys.stderr.getvalue(), end="", file=sys.__stderr__, flush=True)
         for stream in (sys.stdout, sys.stderr):
             if stream is not None and not stream.closed:
                 stream.flush()
@@ -96,6 +99,7 @@ class Ending:
         if self._size > 1 and status and not self._preempted:
             self._abort(status)
         try:
+            signals.flush()
             if not self._preempted:  # ranks leave at different points, so nothing will complete
                 for action in reversed(self.actions):
                     action()

@@ -220,13 +220,28 @@ def _watch_native_calls() -> None:
     base.apply = classmethod(_settling(lambda cls, *a, **k: super(base, cls).apply(*a, **k)))
 
 
+def _replacements() -> list[tuple[type, str, Any, Any]]:
+    """Methods that are ours only while something is pending: class, name, theirs and ours."""
+    methods: list[tuple[type, str, Any, Any]] = [
+        (nn.Module, "__getattr__", _module_getattr, _guarded_getattr),
+        (nn.Parameter, "__new__", _parameter_new, _guarded_new),
+    ]
+    apply = vars(torch.autograd.Function)["apply"]
+    if not isinstance(apply, classmethod):  # from torch 2.14 it is native, and skips its base
+        methods.append((torch.autograd.Function, "apply", apply, classmethod(_settling(apply))))
+    return methods
+
+
+_REPLACEMENTS = _replacements()
+
+
 def arm() -> None:
     """Put up the wider nets, if anything is pending. Not from inside a backward pass."""
     if not _keepers:
         return disarm()
     _watch_native_calls()
-    nn.Module.__getattr__ = _guarded_getattr  # type: ignore[assignment,method-assign]
-    nn.Parameter.__new__ = _guarded_new  # type: ignore[assignment,method-assign]
+    for kind, name, _, ours in _REPLACEMENTS:
+        setattr(kind, name, ours)
     if not getattr(_thread, "armed", False):
         _private.insert_mode(mode)
         _thread.armed = True
@@ -237,6 +252,5 @@ def disarm() -> None:
     # Autograd restores the mode stack after each node, and would put the mode back.
     if getattr(_thread, "armed", False) and not _private.in_backward():
         _thread.armed = not _private.remove_mode(mode)
-        if not _thread.armed:
-            nn.Module.__getattr__ = _module_getattr  # type: ignore[assignment,method-assign]
-            nn.Parameter.__new__ = _parameter_new  # type: ignore[method-assign]
+        for kind, name, theirs, _ in () if _thread.armed else _REPLACEMENTS:
+            setattr(kind, name, theirs)

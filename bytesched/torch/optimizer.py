@@ -74,6 +74,8 @@ class ScheduledOptimizer(Optimizer):
 
     @torch.compiler.disable
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self._session is not None:
+            self._session.may_be_mispaired |= self._session.unsure
         pending = self._session is not None and self._session.settler.pending
         if pending and type(self._inner).zero_grad is Optimizer.zero_grad:
             _zero_grad(self._inner, *args, **kwargs)

@@ -22,8 +22,10 @@ from bytesched.errors import ByteschedError
 
 ANSWER_S = 1.0  # for a peer's answer, and for our own signal once a peer has had one
 DWELL_S = 0.25  # for the next pass or step, after which a handler runs wherever the script is
-PATIENCE_S = 20.0  # for all of it, after which a handler runs whatever the peers do
-INTERRUPT_PATIENCE_S = 1.0  # the same after Ctrl-C
+# For all of it, after which a handler runs whatever the peers do. Rank 0 is the one that saves, and
+# can do so wherever it is behind. Any other would leave it without a gradient that it needs.
+PATIENCE_S, PEERS_PATIENCE_S = 20.0, 0.8 * signals.SAVING_S
+INTERRUPT_PATIENCE_S = 1.0  # after Ctrl-C
 SIGNALS = (*signals.PREEMPTION_SIGNALS, signal.SIGINT, signal.SIGALRM)
 
 
@@ -51,7 +53,6 @@ class Preemption:
         self._wanted: set[int] = set()  # signals for which some peer has a handler
         job.link.handlers["signal"] = self._on_note
         signals.conditions.append(self._is_ready)
-        job.before_exit(signals.flush)
 
     @contextlib.contextmanager
     def event(self) -> Iterator[None]:
@@ -92,12 +93,12 @@ class Preemption:
 
     def _is_ready(self, number: int) -> bool:
         position = self._position()
-        if position is None:
+        if position is None or number == signal.SIGALRM:  # a timeout must strike where it is due
             return True
         if self._meeting is None:
-            is_urgent = number not in signals.PREEMPTION_SIGNALS
-            end_s = time.monotonic() + (INTERRUPT_PATIENCE_S if is_urgent else PATIENCE_S)
-            self._meeting = (0 if number == signal.SIGALRM else self._furthest(), end_s)
+            patience_s = PEERS_PATIENCE_S if self._job.rank else PATIENCE_S
+            patience_s = INTERRUPT_PATIENCE_S if number == signal.SIGINT else patience_s
+            self._meeting = (self._furthest(), time.monotonic() + patience_s)
             self._moved_s = time.monotonic()
         (target, end_s), now_s = self._meeting, time.monotonic()
         rests = not self._depth and (self._at_entry or now_s > self._moved_s + DWELL_S)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from bytesched.comm import Gather, Transfer, World, world
 from bytesched.core import is_fast_link
@@ -30,7 +31,7 @@ from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.rounds import Round
 from bytesched.torch.settler import Settler
 from bytesched.torch.shipment import Shipment
-from bytesched.torch.survey import Survey, is_candidate
+from bytesched.torch.survey import Survey, is_candidate, leaves
 
 
 class Session:
@@ -42,6 +43,7 @@ class Session:
         self.round: Round | None = None  # the latest, until the next pass begins
         self.rounds = 0
         self.unsure = False  # whether a peer may have run a round that this rank has not
+        self.may_be_mispaired = False  # whether the gradients were cleared meanwhile
         self.joining = False
         self.unchecked: list[Transfer] = []  # comparisons of step records
         self.in_pass = False
@@ -117,7 +119,8 @@ class Session:
         if self.round is not None and not self.round.resolved.done:
             return False
         for shipment in self.settler.pending:
-            shipment.demand()
+            if shipment.arrival.error is None:
+                shipment.demand()
         return self.round is None or self.round.ended.done
 
     def _before_fork(self) -> None:
@@ -240,9 +243,9 @@ class Session:
             try:
                 result = run()
             except BaseException:
-                self._end(failed=True)
+                self._end(roots, failed=True)
                 raise
-            self._end()
+            self._end(roots)
             self.leave()
         return result
 
@@ -325,7 +328,7 @@ class Session:
                 shipment.sent = form = shipment.forms["share"](shipment, share)
                 form.start()
 
-    def _end(self, failed: bool = False) -> None:
+    def _end(self, roots: Sequence[Any] = (), failed: bool = False) -> None:
         with guard.lock, _private.plain_context():
             assert self._survey is not None
             self._survey.close()
@@ -335,8 +338,11 @@ class Session:
                 bucket.unsynced = True
                 bucket.expected = max(bucket.expected, count)
             if self.round is None and self._held.issuperset(fired):
-                self.unsure |= not fired and len(self._held) < len(self.layout.buckets)
-                return
+                if fired or len(self._held) == len(self.layout.buckets):
+                    return
+                if not self._stands_for_a_round(roots, failed):
+                    self.unsure = True
+                    return
             round = self.round or self.open_round(self.next_key())
             held = [bucket for bucket in self._held if bucket.unsynced]
             for bucket in held:
@@ -351,6 +357,17 @@ class Session:
                 bucket.unsynced = True
         if self.job.recorder.enabled:
             self.job.recorder.emit("backward", "backward", self._began_s, time.perf_counter())
+
+    def _stands_for_a_round(self, roots: Sequence[Any], failed: bool) -> bool:
+        """For a pass that reached no parameter, and so may be one that this rank runs alone."""
+        reached = leaves(roots)
+        if failed:
+            return any(id(leaf) in self.layout.slots for leaf in reached)
+        if self.unsure:  # the script has turned to some other model
+            return False
+        losses = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
+        is_placeholder = not any(isinstance(leaf, Parameter) for leaf in reached)
+        return is_placeholder and bool(losses) and not any(losses)  # for a batch that was empty
 
     def _new_order(self) -> list[int] | None:
         """Autograd completes gradients in the reverse of the order of first use."""

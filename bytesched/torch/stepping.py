@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from bytesched.comm import World, world
+from bytesched.errors import UsageError
 from bytesched.torch import _private, adoption, deferral, guard, replicate, shard_step
 from bytesched.torch.member import Member, plain_options
 from bytesched.torch.records import Kind, Record, common_kind
@@ -104,6 +105,7 @@ def _announce(session: Session, member: Member) -> None:
             session.synchronize()
             for param, grad in zip(member.group_params(), theirs.gradients, strict=True):
                 param.grad = None if grad is None else grad.to(param.device)
+    session.may_be_mispaired = False
 
 
 def _meet(session: Session, record: Record) -> list[Record]:
@@ -116,6 +118,12 @@ def _meet(session: Session, record: Record) -> list[Record]:
         records = gather.objects()
         if common_kind(records) is not Kind.ROUND:
             return records
+        if record.kind is Kind.STEP and session.may_be_mispaired:
+            raise UsageError(
+                f"rank {session.job.rank} ran a backward pass that reached no parameter, in a step "
+                "that was skipped, so its next one was averaged with the wrong one of its peers. "
+                "Give a rank that has no data a loss of zero."
+            )
         record.followed += 1
         with _private.plain_context():
             session.follow(key, records, as_zero=record.kind is Kind.FOLLOW)
@@ -179,7 +187,8 @@ def _outlast(session: Session) -> None:
     for member in session.layout.members:
         member.rounds_at_step = session.rounds
         optimizer = optimizers[member.number]
-        if any(followed) and member.number in everywhere and optimizer is not None:
+        # Also if none ran out: schedulers that an earlier join left apart have drifted by now.
+        if member.number in everywhere and optimizer is not None:
             buffers = [buffer for _, buffer in member.named_buffers()]
             replicate.copy_tensors(job, [p for _, p in member.named_params()] + buffers, root)
             replicate.copy_optimizer(job, optimizer, root)

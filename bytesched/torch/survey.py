@@ -125,6 +125,11 @@ class Survey:
             self._on_share(bucket, (earlier.detach() + share.detach()).contiguous())
 
 
+def leaves(roots: Sequence[Any]) -> list[Tensor]:
+    """The tensors in which the graph accumulates gradients."""
+    return [node.variable for node in _feeders(roots) if hasattr(node, "variable")]
+
+
 def _feeders(roots: Sequence[Any]) -> dict[Any, list[Edge]]:
     """For each node of the graph, the edges along which it gets its gradient."""
     feeders: defaultdict[Any, list[Edge]] = defaultdict(list)

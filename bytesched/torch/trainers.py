@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -67,7 +68,12 @@ class Fit:
         if before and world().size > 1:
             with guard.lock:
                 session().drain()
-                session().drop({gone._member.number for gone in before.values()})
+                for plain, gone in before.items():
+                    member = gone._member
+                    if member.shards is not None:  # its state stays readable while it lives
+                        weakref.finalize(plain, member.shards.close).atexit = False
+                        member.shards = None
+                    session().drop({member.number})
 
     def end(self) -> list[dict[str, Any]]:
         """Finish the updates, let go of the model, and return each optimizer's `stats()`."""

@@ -456,3 +456,38 @@ def test_sparse_gradients(run, make):
 def test_gradient_that_is_sparse_on_some_ranks_and_dense_on_others(run):
     table, optimizer = run.start(nn.Embedding(20, WIDTH, sparse=run.rank != 2))
     run.fit(optimizer, lambda: table(run.tokens(20, 3)).square().mean())
+
+
+@pytest.mark.parametrize("then", ["skip", "clip", "scale"])
+@same_as_reference
+def test_loss_of_zero_on_a_rank_that_has_no_data(run, then):
+    model, optimizer = run.start()
+    scaler = torch.amp.GradScaler(run.device.type, 4.0, enabled=then == "scale")
+    for step in run.steps(4):
+        optimizer.zero_grad()
+        nothing = torch.zeros((), device=run.device, requires_grad=True)
+        scaler.scale(nothing if (step, run.rank) == (1, 1) else run.loss(model)).backward()
+        if then == "clip":
+            run.note(nn.utils.clip_grad_norm_(model.parameters(), 0.05))
+        if (step, then) != (1, "skip"):
+            scaler.step(optimizer)
+            scaler.update()
+
+
+@same_as_reference
+def test_batch_is_skipped_after_errors_at_different_depths_of_backward(run):
+    def fail(_):
+        raise MemoryError
+
+    model, optimizer = run.start()
+    for step in run.steps(4):
+        optimizer.zero_grad()
+        depth = 5 if run.rank else 2
+        hidden = model[:depth](run.batch())
+        if step == 1:
+            hidden.register_hook(fail)
+        try:
+            model[depth:](hidden).square().mean().backward()
+        except MemoryError:
+            continue
+        optimizer.step()

@@ -407,3 +407,13 @@ def test_torch_distributed_beside_us(run, process_group):
         dist.broadcast(model[0][0].bias.data, 2)
         dist.all_reduce(model[2][0].bias.grad)
         run.note(loss, model[2][0].bias.grad)
+
+
+@same_as_reference
+def test_ranks_agree_after_a_join_in_which_only_their_schedulers_differ(run):
+    model, optimizer = run.start()
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+    for steps in (1 + run.rank, 3):
+        with optimizer.join():
+            for _ in run.train(optimizer, model, steps):
+                scheduler.step()

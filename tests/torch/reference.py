@@ -138,10 +138,10 @@ class Reference:
             self.stock_backward(*args, **options)
         finally:
             self.depth -= 1
-        if not self.depth and self.wrapped:
-            self.unsent = True
-            if not self.no_sync_depth:
-                self.average()
+            if not self.depth and self.wrapped:
+                self.unsent = True
+                if not self.no_sync_depth:
+                    self.average()
 
     def average(self):
         for optimizer, _ in self.wrapped:  # the script may have added to the groups directly
@@ -190,7 +190,7 @@ class Reference:
         while any(theirs is not None for theirs in allgather(None)):
             missed += 1
         everyone = allgather(missed)
-        for optimizer, model in self.wrapped if any(everyone) else ():
+        for optimizer, model in self.wrapped:
             self.take_state(optimizer(), model, everyone.index(0))
 
 

@@ -20,10 +20,20 @@ step()
 """
 FOR_EVER = "\nwhile True:\n    step()\n"
 FAILURES = {
-    "raises": ("if rank == 1: 1 / 0", 1, "ZeroDivisionError"),
+    "raises": (
+        "torch.distributed.init_process_group('gloo'); 1 / (1 - rank)",
+        1,
+        "ZeroDivisionError",
+    ),
     "exits": ("if rank == 1: sys.exit(3)", 3, "rank 1 on"),
     "finishes_early": ("if rank == 1: sys.exit()", 1, "rank 1 finished while rank 0 still needs"),
     "drifts": ("optimizer.param_groups[0]['lr'] += rank", 1, "learning rate"),
+    "skips_a_pass_that_reached_nothing": (
+        "optimizer.zero_grad()\n(torch.ones((), requires_grad=True) if rank else model.bias.sum())"
+        ".backward()",
+        1,
+        "a loss of zero",
+    ),
     "progress_thread": (
         "if rank == 1: bytesched.comm.world().link.handlers['push'] = lambda *_: [][0]",
         1,

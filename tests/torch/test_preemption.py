@@ -121,13 +121,19 @@ if rank == 1:  # on one rank alone, and while that is behind
     threading.Timer(0.01, send).start()
 for _ in range(4):
     step()
-save("last")
+signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+step()
+try:  # a timeout is not held back
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    time.sleep(0.2)
+except ZeroDivisionError:
+    save("last")
 """
     done = run_script(TRAINING + source, 2, args=[tmp_path], timeout=120)
     assert done.returncode == 0, done.stderr
     steps = {path.name: assert_is_training_alone(path) for path in tmp_path.iterdir()}
     assert sorted(steps) == ["0.0", "0.1", "1.0", "1.1", "2.1", "last.0", "last.1"]
-    assert steps["last.0"] == 9
+    assert steps["last.0"] == 10
 
 
 RESUMABLE = """

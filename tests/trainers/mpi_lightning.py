@@ -99,7 +99,6 @@ class Staged(Regressor):
 
 
 def fit(strategy, folder, module=Regressor, resume=None, **options):
-    session().habits.wait_s.clear()  # they add up over the life of the process
     model = module()
     defaults = {"max_epochs": 2, "logger": False, "enable_checkpointing": False}
     if type(strategy) is DDPStrategy:
@@ -221,3 +220,11 @@ def test_misspelt_setting_and_idle_devices_are_named(recwarn):
     L.Trainer(strategy=ScheduledStrategy(), accelerator="cpu", devices=4, logger=False)
     told = any("bytesched run -np 4" in str(warning.message) for warning in recwarn)
     assert told == (bytesched.rank() == 0)
+
+
+def test_sharded_optimizer_matches_ddp(mpi_tmp_path):
+    theirs, _ = fit(DDPStrategy(), mpi_tmp_path, gradient_clip_val=0.1)
+    ours, _ = fit(ScheduledStrategy(shard_optimizer=True), mpi_tmp_path, gradient_clip_val=0.1)
+    states = (trainer.optimizers[0].state_dict()["state"] for trainer in (ours, theirs))
+    torch.testing.assert_close(*states)
+    bytesched.barrier()

@@ -1,5 +1,7 @@
 """Our Trainer against Hugging Face's own, which uses DDP."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -37,7 +39,6 @@ def gpt2(dtype=torch.float64):
 def make(kind, folder, model=None, **options):
     defaults = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "learning_rate": 0.01}
     defaults |= {"weight_decay": 0.1, "logging_steps": 2, "save_strategy": "no", "use_cpu": True}
-    session().habits.wait_s.clear()  # they add up over the life of the process
     args = transformers.Seq2SeqTrainingArguments(folder, disable_tqdm=True, **defaults | options)
     return kind(model or gpt2(), args, train_dataset=dataset(), eval_dataset=dataset())
 
@@ -74,6 +75,14 @@ def test_training_matches_ddp(both, max_grad_norm):
     [stats] = trainer.optimizer_stats()
     assert stats["steps"] == 2 * ROWS // (4 * 2)
     assert_no_needless_wait(stats, overlaps=False)
+
+
+def test_sharded_state_stays_readable_after_training(both):
+    trainer = both(kind=functools.partial(Trainer, settings={"shard_optimizer": True}))
+    for state in trainer.optimizer.state_dict()["state"].values():
+        assert state["step"] == trainer.state.global_step and state["exp_avg"].any()
+    trainer.train()
+    bytesched.barrier()
 
 
 def test_accumulation_sends_once_a_step(both):
