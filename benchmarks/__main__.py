@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import link, results
-from benchmarks.plan import CONTENDERS, LOOPS, MODELS, SECTIONS, Cell
+from benchmarks.plan import CONTENDERS, LOOPS, MODELS, SECTIONS, SUITE, Cell
 
 _EFFORT = {
     "warmup": "steps before the timed ones",
@@ -129,8 +129,8 @@ def _measure(cells: list[Cell], output: Path, options: argparse.Namespace) -> No
 
     for (ranks, netlab, *_), members in jobs.items():
         start = time.monotonic()
-        if options.command == "run" and ranks > 2:
-            members = [_with_two_host_bucket(cell, output) for cell in members]
+        if options.command == "run":
+            members = [_with_known_bucket(cell, output) for cell in members]
         request = {
             "cells": [dataclasses.asdict(cell) for cell in members],
             "output": str(output.resolve()),
@@ -144,9 +144,14 @@ def _measure(cells: list[Cell], output: Path, options: argparse.Namespace) -> No
     _require_agreement({cell.key: records[cell.key] for cell in cells})
 
 
-def _with_two_host_bucket(cell: Cell, output: Path) -> Cell:
-    """Spare the trial where hosts share cores: it would be slow, and too noisy to choose by."""
-    record = results.load(output).get(dataclasses.replace(cell, ranks=2).key, {})
+def _with_known_bucket(cell: Cell, output: Path) -> Cell:
+    """Spare the trial on a shaped link that the suite has tried, and where hosts share cores."""
+    [tried] = [each for each in SUITE if each.model == cell.model] or [cell]
+    if cell.ranks > 2:
+        tried = dataclasses.replace(cell, ranks=2)
+    elif not cell.load or LOOPS[cell.loop].compile or tried.key == cell.key:
+        return cell
+    record = results.load(output).get(tried.key, {})
     return dataclasses.replace(cell, bucket_mb=record.get("bucket_mb"))
 
 

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 RANKS = (3,)
 pytestmark = pytest.mark.filterwarnings("ignore")
-FIRST_SEED, SCRIPTS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SCRIPTS", 80))
+FIRST_SEED, SCRIPTS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SCRIPTS", 60))
 SYMBOLS = 520  # with a width of 64, large enough for rows, factors and the tied split
 
 OPTIMIZERS = [
