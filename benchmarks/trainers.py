@@ -167,7 +167,8 @@ def measure(options: argparse.Namespace) -> None:
         for size in BUCKETS_MB
     }
     say("DDP's buckets: " + ", ".join(f"{mb} MB {s:.3f} s" for mb, s in trial_s.items()))
-    theirs = train(min(trial_s, key=trial_s.__getitem__), DDP_WARMUP, options.steps)
+    # As many batches as ours, since Lightning's shuffle depends on their number.
+    theirs = train(min(trial_s, key=trial_s.__getitem__), Cell.warmup, options.steps)
     ours = train(None, Cell.warmup, options.steps)
     theirs_s, ours_s = mean(theirs.timing().step_s), mean(ours.timing().step_s)
     say(f"tuned DDP    {theirs_s:.3f} s")

@@ -6,7 +6,7 @@ from typing import Any
 
 MIN_SHARE_BYTES = 32 << 10
 MIN_PARTITION_BYTES, MAX_PARTITION_BYTES = 512 << 10, 4 << 20
-FAST_BYTES_PER_S = 600e6
+FAST_BYTES_PER_S = 300e6
 
 
 def default_partition_bytes(total_bytes: int, fast_link: bool = False) -> int:

@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
+from bytesched import heap
 from bytesched.comm import Gather, Transfer, World, world
 from bytesched.core import is_fast_link
 from bytesched.torch import _private, adoption, ddp, guard
@@ -62,6 +63,7 @@ class Session:
         _private.wrap_backward(self._backward)
         self.gates = Gates(self.layout, lambda: self.synchronize("compiled"))
         self.preemption = Preemption(job, self._position, self._is_quiet, self.synchronize)
+        heap.keep_freed_memory()
         os.register_at_fork(before=self._before_fork)
         job.before_exit(self.drain)
 
