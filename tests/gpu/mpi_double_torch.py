@@ -94,9 +94,15 @@ def test_the_stream_waits_for_nccl_where_the_host_need_not(monkeypatch):
 def test_updates_run_on_the_stream_of_backward_and_other_streams_wait(monkeypatch):
     model, optimizer = wrapped()
     home, reader, follower = (torch_cuda.Stream() for _ in range(3))
+    last = bytesched.rank() == bytesched.size() - 1
+    if last:
+        bytesched.barrier()  # so that the others' updates are pending
     with torch_cuda.stream(home):
         loss_of(model, 0, bytesched.rank()).backward()
         optimizer.step()
+    if last:
+        return optimizer.synchronize()
+    bytesched.barrier()
     follower.wait_stream(home)
     sgd, used = torch.Tensor.add_, set()
     noting = lambda *a, **k: used.add(torch_cuda.current_stream()) or sgd(*a, **k)  # noqa: E731

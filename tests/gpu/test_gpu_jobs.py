@@ -96,8 +96,8 @@ for array in (mine, cupy.array(mine)):
     if bytesched.local_rank() == 0:
         print(json.dumps(crossings.tolist()), flush=True)
 """
-    done = run_script(PRELUDE + source, 6, hosts=2, env={**ENV, "BYTESCHED_BACKEND": "mpi"})
+    env = {**ENV, "BYTESCHED_BACKEND": "mpi", "BYTESCHED_ENCODINGS": "off"}
+    done = run_script(PRELUDE + source, 6, hosts=2, env=env)
     assert done.returncode == 0, done.stderr
     crossings = [n for line in done.stdout.splitlines() for n in json.loads(line)]
-    print(crossings)
-    assert len(crossings) == 8 and all(0.9 < n < 1.15 for n in crossings), crossings
+    assert len(crossings) == 8 and all(0.99 < n < 1.15 for n in crossings), crossings
