@@ -1,5 +1,6 @@
 """PyTorch over the double: the shared cases, and what only it shows."""
 
+import atexit
 import gc
 import threading
 import time
@@ -21,6 +22,9 @@ from bytesched.torch import ScheduledOptimizer  # noqa: E402
 RANKS = (3,)
 TIMEOUT_S = 30
 ENV = {"CUDA_VISIBLE_DEVICES": ""}
+# The double leaves a function mode on each of our threads. PyTorch frees it after the thread has
+# been joined, and aborts if the interpreter is finalising by then.
+atexit.register(time.sleep, 0.5)
 
 
 @pytest.fixture(autouse=True, scope="module")
