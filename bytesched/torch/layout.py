@@ -18,9 +18,7 @@ from bytesched.torch.member import Member
 
 # What a script can change about a parameter.
 _LOOKS: list[Callable[[Tensor], Any]] = [
-    *map(attrgetter, ("requires_grad", "dtype", "device")),
-    Tensor.numel,
-    Tensor.dim,
+    *map(attrgetter, ("requires_grad", "dtype", "device", "shape")),
     _private.post_accumulate_hooks,
 ]
 
