@@ -20,7 +20,7 @@ import numpy as np
 
 from bytesched import files
 from bytesched.comm import trace
-from bytesched.comm.link import Landing, Note, Send
+from bytesched.comm.link import Landing, Note, Send, ready_made
 from bytesched.comm.recorder import MAX_EVENTS
 from bytesched.errors import ByteschedError, PeerError
 from bytesched.settings import Settings
@@ -197,7 +197,7 @@ class Timeline:
         self._job.recorder.enabled = False
         data = np.frombuffer(pickle.dumps(self._own(), pickle.HIGHEST_PROTOCOL), np.uint8)
         answer = self._job.promise("the timeline")
-        self._job.link.send(Send(answer, peer, data.nbytes, 0, lambda: (("events",), data)))
+        self._job.link.send(Send(answer, peer, data.nbytes, 0, ready_made(("events",), data)))
         answer.release()
 
     def _on_answer(self, peer: int, note: Note, nbytes: int) -> Landing:

@@ -362,13 +362,12 @@ class Session:
 
     def _stands_for_a_round(self, roots: Sequence[Any], failed: bool) -> bool:
         """For a pass that reached no parameter, and so may be one that this rank runs alone."""
-        reached = leaves(roots)
         if failed:
-            return any(id(leaf) in self.layout.slots for leaf in reached)
+            return any(id(leaf) in self.layout.slots for leaf in leaves(roots))
         if self.unsure:  # the script has turned to some other model
             return False
         losses = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
-        is_placeholder = not any(isinstance(leaf, Parameter) for leaf in reached)
+        is_placeholder = not any(isinstance(leaf, Parameter) for leaf in leaves(roots))
         return is_placeholder and bool(losses) and not any(losses)  # for a batch that was empty
 
     def _new_order(self) -> list[int] | None:

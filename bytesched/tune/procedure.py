@@ -33,9 +33,8 @@ class Outcome(NamedTuple):
 
 def tune(remote: Remote, say: Callable[[str], None]) -> Outcome:
     """Call this after the job's first step. Leaves the job waiting for its next order."""
-    defaults, fifo = DEFAULTS, FIFO
     say("warming up")
-    remote.run(defaults._asdict(), WARM_UP_STEPS)
+    remote.run(DEFAULTS._asdict(), WARM_UP_STEPS)
     say("recording")
     remote.run({}, RECORDED_STEPS, record=True)
     say("measuring the link")
@@ -50,14 +49,14 @@ def tune(remote: Remote, say: Callable[[str], None]) -> Outcome:
         raise UsageError("no gradient was sent in the steps that were recorded: nothing to tune")
 
     say("simulating")
-    usual, grid = predict(profile, defaults), search.sweep(profile)
-    labels = {defaults: "defaults", fifo: "FIFO order"}
+    usual, grid = predict(profile, DEFAULTS), search.sweep(profile)
+    labels = {DEFAULTS: "defaults", FIFO: "FIFO order"}
     for number, choice in enumerate(search.shortlist(grid, usual, CANDIDATES), 1):
         labels[choice] = f"candidate {number}"
     # There and back, so that a machine that drifts favours none.
-    rivals = [choice for choice in labels if choice != fifo]
+    rivals = [choice for choice in labels if choice != FIFO]
     times_s: dict[Choice, list[float]] = {choice: [] for choice in labels}
-    for choice in [*rivals, fifo, *reversed(rivals)]:
+    for choice in [*rivals, FIFO, *reversed(rivals)]:
         say(f"timing {labels[choice]}")
         times_s[choice] += take_turn(remote, choice, profile.calls)
 
@@ -67,9 +66,9 @@ def tune(remote: Remote, say: Callable[[str], None]) -> Outcome:
     }
     trace.trials = [*timed.values(), *(trial("", choice, p) for choice, p in grid.items())]
     best = min(rivals, key=lambda choice: timed[choice].measured_s)
-    if not _clearly_less(times_s[best], times_s[defaults]):
-        best = defaults
-    trials = timed[defaults], timed[fifo], timed[best]
+    if not _clearly_less(times_s[best], times_s[DEFAULTS]):
+        best = DEFAULTS
+    trials = timed[DEFAULTS], timed[FIFO], timed[best]
     return Outcome(trace, profile, *trials, usual.waiting_s)
 
 
