@@ -1,7 +1,7 @@
 """Keeps the C library from handing a step's buffers back to the kernel.
 
 Each step frees its gradients and their means together. glibc would then shrink the heap, and the
-next step would pay a page fault for every page of it. The peak is the same either way.
+next step would pay a page fault for every page of it.
 """
 
 import ctypes
