@@ -17,6 +17,7 @@ from benchmarks import link, timing
 from bytesched import engine
 
 LR, MOMENTUM = 0.01, 0.9
+ROUNDS = 3
 
 
 class Plain:
@@ -111,24 +112,26 @@ def two_hosts(options: argparse.Namespace) -> None:
         MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, gradient)
         gradient /= size
 
-    def measure(training: Plain | Scheduled) -> float:
+    def measure(training: Plain | Scheduled, steps: int, warmup: int) -> float:
         bytesched.barrier()
-        step_s = timing.time_steps(training.step, warmup=5, steps=options.steps).step_s
+        step_s = timing.time_steps(training.step, warmup=warmup, steps=steps).step_s
         engine.wait_all()
         return statistics.mean(bytesched.allgather(step_s))
 
-    alone_s = measure(Plain(options, lambda _: None))
-    plain, ours, fifo = (
-        Plain(options, average),
-        Scheduled(options),
-        Scheduled(options, order="fifo"),
-    )
+    plain, ours = Plain(options, average), Scheduled(options)
+    fifo = Scheduled(options, order="fifo")
+    alone_s = measure(Plain(options, lambda _: None), options.steps, 5)
     gradient_bytes = sum(weight.nbytes for weight in plain.weights.values())
     rate_bps = link.rate_for_load(options.load, gradient_bytes, size, alone_s)
     if bytesched.rank() == 0:
         link.set_rate(rate_bps)
-    times_s = {"blocking Allreduce": measure(plain), "engine, FIFO": measure(fifo)}
-    ours_s = measure(ours)
+    times_s = {"blocking Allreduce": measure(plain, options.steps * ROUNDS, 5 + 2 * (ROUNDS - 1))}
+    # In turns, since the machine drifts by as much as the two orders differ.
+    turns_s = [
+        [measure(each, options.steps, 2 if round else 5) for each in (fifo, ours)]
+        for round in range(ROUNDS)
+    ]
+    times_s["engine, FIFO"], ours_s = map(statistics.median, zip(*turns_s, strict=True))
     require_same_training(options, plain, ours)
     require_same_training(options, plain, fifo)
     if bytesched.rank() == 0:

@@ -15,7 +15,6 @@ import numpy as np
 from bytesched import arrays
 from bytesched.comm import Plan
 from bytesched.comm.fold import UFUNCS, fold
-from bytesched.core import default_partition_bytes
 from bytesched.engine.arrays import Array
 from bytesched.engine.autograd import Cell
 from bytesched.engine.dependency import ENGINE
@@ -193,7 +192,7 @@ class KVStore:
                 dataclasses.replace(plan, settings=self._settings),
                 count=like.size,
                 itemsize=like.itemsize,
-                partition_bytes=self._settings.partition or default_partition_bytes(like.nbytes),
+                partition_bytes=self._settings.partition_bytes(like.nbytes),
                 contributes=plan.op != "first" or plan.owner == self._job.rank,
             )
 

@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from bytesched.core import default_partition_bytes
 from bytesched.errors import UsageError
 
 PREFIX = "BYTESCHED_"
@@ -90,6 +91,12 @@ class Settings:
     order: str = _setting(
         "priority", _one_of("priority", "fifo"), "the order of sending: priority or fifo"
     )
+
+    def partition_bytes(self, total_bytes: int, fast_link: bool = False) -> int:
+        """The partition size for a job that sends `total_bytes` a step."""
+        # The bits of an all-reduce follow the partition size, so there it must not follow timings.
+        adapts = self.op == "push_pull"
+        return self.partition or default_partition_bytes(total_bytes, fast_link and adapts)
 
 
 FIELDS = {field.name: field.metadata for field in dataclasses.fields(Settings)}

@@ -16,8 +16,8 @@ from bytesched.comm.trace import Trace, Trial
 from bytesched.errors import UsageError
 from bytesched.tune import procedure, search, units
 from bytesched.tune.breakdown import Breakdown, break_down, most_awaited
-from bytesched.tune.profile import Profile, extract
-from bytesched.tune.simulation import Choice
+from bytesched.tune.profile import Profile
+from bytesched.tune.simulation import Choice, calibrate
 
 MAX_RANKS = 1024
 MAX_VALUES = 12  # in --ranks, and in --rates
@@ -152,7 +152,7 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError(f"--picture {args.picture!r}: the name must end in .png, .svg or .pdf")
     trace = trace_module.read(args.trace)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    if (profile := extract(trace)) is None:
+    if (profile := calibrate(trace)) is None:
         console.print(
             "The trace has no whole step in which gradients travel. Record two ranks or more, "
             "for three steps or more."

@@ -5,6 +5,7 @@ names those that were applied, so ranks need not agree, and no choice here can c
 """
 
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,8 +17,8 @@ Steps = tuple[tuple[int, Any], ...]  # which encodings were applied, in order, w
 MIN_BYTES = 8 << 10
 SAMPLES = 64
 SLOW_BYTES_PER_S = 200e6  # on a faster link, coding exponents takes longer than it saves
-SPARE_SHARE = 0.4
-MAX_SPARE_S = 0.25
+SPARE_SHARE = 0.8
+MAX_SPARE_S = 0.1
 
 
 class Encoding(Protocol):
@@ -150,44 +151,55 @@ ENCODINGS: tuple[Encoding, ...] = (Rows(), Bfloat16(), Float16(), EXPONENTS)
 class Encoder:
     """Applies every encoding that can carry the values, and pays for itself.
 
-    Coding exponents saves a sixth of the bytes at a real cost in processor time. So it runs on
-    slow links only, and spends no more than a share of the time that training has waited.
+    Coding exponents saves a sixth of the bytes at a real cost in processor time, at both ends. So
+    it runs on slow links only, and each rank pays out of the time that it has waited. A rank that
+    waits for a slower one must not add to that one's work.
     """
 
     def __init__(self, tuner: CreditTuner) -> None:
         self._tuner = tuner
         self._spare_s = 0.0
+        self.busy_peers: set[int] = set()  # those that had no time to spare when last heard from
+
+    @property
+    def has_time(self) -> bool:
+        return self._spare_s > 0
 
     def waited(self, seconds: float) -> None:
         """Note that training has waited for the link, rather than for a late peer."""
         self._spare_s = min(MAX_SPARE_S, self._spare_s + SPARE_SHARE * seconds)
 
     def encode(self, values: np.ndarray) -> tuple[Steps, np.ndarray]:
-        affordable = self._spare_s > 0 and 0 < self._tuner.bytes_per_s < SLOW_BYTES_PER_S
+        is_slow = 0 < self._tuner.bytes_per_s < SLOW_BYTES_PER_S
+        affordable = is_slow and self.has_time and not self.busy_peers
         steps = []
         for index, encoding in enumerate(ENCODINGS):
             if values.nbytes < MIN_BYTES or (encoding is EXPONENTS and not affordable):
                 break
-            start_s = time.perf_counter()
-            if (result := encoding.encode(values)) is not None:
+            if (result := self._run(encoding, encoding.encode, values)) is not None:
                 details, values = result
                 dtype = None if values.dtype.kind == "V" else values.dtype.str
                 steps.append((index, (details, dtype, values.size)))
-            if encoding is EXPONENTS:
-                self._spare_s -= time.perf_counter() - start_s
         return tuple(steps), values
 
+    def decode(self, steps: Steps, payload: np.ndarray, out: np.ndarray) -> None:
+        """Undo `steps` on the bytes in `payload`."""
+        packed = None
+        for depth in reversed(range(len(steps))):
+            index, (details, dtype, _) = steps[depth]
+            if packed is None:
+                packed = payload.view(dtype or out.dtype)
+            target = out
+            if depth:
+                _, (_, dtype, size) = steps[depth - 1]
+                target = np.empty(size, dtype or out.dtype)
+            self._run(ENCODINGS[index], ENCODINGS[index].decode, details, packed, target)
+            packed = target
 
-def decode(steps: Steps, payload: np.ndarray, out: np.ndarray) -> None:
-    """Undo `steps` on the bytes in `payload`."""
-    packed = None
-    for depth in reversed(range(len(steps))):
-        index, (details, dtype, _) = steps[depth]
-        if packed is None:
-            packed = payload.view(dtype or out.dtype)
-        target = out
-        if depth:
-            _, (_, dtype, size) = steps[depth - 1]
-            target = np.empty(size, dtype or out.dtype)
-        ENCODINGS[index].decode(details, packed, target)
-        packed = target
+    def _run(self, encoding: Encoding, method: Callable[..., Any], *arguments: Any) -> Any:
+        if encoding is not EXPONENTS:
+            return method(*arguments)
+        start_s = time.thread_time()
+        result = method(*arguments)
+        self._spare_s -= time.thread_time() - start_s
+        return result

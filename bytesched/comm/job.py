@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import threading
@@ -29,7 +30,7 @@ from bytesched.comm.recorder import Recorder
 from bytesched.comm.timeline import Timeline, pilot_for
 from bytesched.comm.transfer import Gather, Plan, Reduction, Transfer
 from bytesched.comm.watchdog import Carrier, Watchdog
-from bytesched.core import CreditTuner, Topology, cut, default_partition_bytes
+from bytesched.core import CreditTuner, Topology, cut
 from bytesched.errors import UsageError
 from bytesched.lineage import SERVING, tell_keeper
 from bytesched.settings import Settings
@@ -109,8 +110,7 @@ class World:
         collective = collective and not plan.needs_owners and out.dtype.kind != "b"
         cuts = plan.cuts
         if cuts is None:
-            partition_bytes = settings.partition or default_partition_bytes(out.nbytes)
-            cuts = cut(out.size, out.itemsize, partition_bytes, self.size)
+            cuts = cut(out.size, out.itemsize, settings.partition_bytes(out.nbytes), self.size)
         fields = (self._waiters, key, source, out, plan, settings, cuts)
         if isinstance(out, DeviceArray):
             # Also without a source: the allocator gives out memory that queued kernels still use.
@@ -161,6 +161,10 @@ class World:
         fetch = Fetch(self._waiters, name, peer, address, detail, priority)
         self._submit(fetch, self._fetches)
         return fetch
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Transfers that are submitted inside wake the progress thread once, at the end."""
+        return self._progress.undisturbed()
 
     def promise(self, name: str) -> Transfer:
         """An open transfer for work of several stages: `release` it, or `fail` it, at the end."""

@@ -173,19 +173,21 @@ class Link:
             landing = self.handlers[note[0]](peer, note, nbytes)
             if landing is None:
                 continue
-            self.moved_s = time.perf_counter()
+            self.moved_s = now_s = time.perf_counter()
             buffer, arrived = landing
             if nbytes > INLINE_BYTES:
                 request = self._comm.Irecv(buffer, peer, PAYLOAD_TAG)
-                self.watch(request, partial(self._on_payload, peer, ticket_or_data, landing))
+                self.watch(request, partial(self._on_payload, peer, ticket_or_data, landing, now_s))
                 continue
             if nbytes:
                 buffer[:] = np.frombuffer(ticket_or_data, np.uint8)
             arrived()
 
-    def _on_payload(self, peer: int, ticket: int, landing: Landing) -> None:
-        self.moved_s = time.perf_counter()
-        self.tell(peer, ("receipt", ticket))
+    def _on_payload(self, peer: int, ticket: int, landing: Landing, began_s: float) -> None:
+        self.moved_s = now_s = time.perf_counter()
+        # Timed here, from its note: a receipt would also count the time that both ends slept.
+        self.tuner.observe(landing[0].nbytes, began_s, now_s)
+        self.tell(peer, ("receipt", ticket, self.encoder.has_time))
         landing[1]()
 
     def _on_sent(self, task: Send, payload: np.ndarray) -> None:
@@ -196,7 +198,7 @@ class Link:
         peer, nbytes, name, queued_s, sent_s = self._unreceipted.pop(note[1])
         self.moved_s = now_s = time.perf_counter()
         self.core.refund(nbytes)
-        self.tuner.observe(nbytes, sent_s, now_s, self.backlogged)
+        (self.encoder.busy_peers.discard if note[2] else self.encoder.busy_peers.add)(peer)
         if self._recorder.enabled:
             self._recorder.emit("send", name, sent_s, now_s, peer, nbytes, queued_s)
 

@@ -216,8 +216,8 @@ class Ordered:
         for launch in group:
             self._sequencer.finish(launch)
         if group:
-            nbytes, backlog = sum(each.nbytes for each in group), len(self._sequencer.core) > 0
-            self._collectives.tuner.observe(nbytes, start_s, now_s, backlog)
+            if self._sequencer.core:  # a collective on its own shows the latency, not the rate
+                self._collectives.tuner.observe(sum(each.nbytes for each in group), start_s, now_s)
             self._lead()
         for piece in pieces:
             reduction = piece.reduction

@@ -91,6 +91,7 @@ class Progress:
         self._triggers: list[tuple[Callable[[], bool], Callable[[], None]]] = []
         self.eager = False  # set where the model runs on a device, and polling costs it nothing
         self._dozing = True  # whether a call should end the sleep
+        self._gathering = False  # whether more calls are about to come
         self._stopping = False
         self._rested_s = 0.0
         self._empty_poll_s = 1.0  # the shortest of late
@@ -100,8 +101,18 @@ class Progress:
     def call(self, action: Callable[[], None]) -> None:
         """Run `action` on the progress thread, soon, after those given before it."""
         self._calls.append(action)
-        if self._dozing:
+        if self._dozing and not self._gathering:
             self._waiters.progress_bell.ring()
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        self._gathering = True
+        try:
+            yield
+        finally:
+            self._gathering = False
+            if self._dozing and self._calls:
+                self._waiters.progress_bell.ring()
 
     def work(self, chore: Iterator[None], priority: float) -> None:
         """Run a long computation on the progress thread, polling whenever it yields."""

@@ -225,7 +225,7 @@ class PushPull:
         values = None
         if parcel.steps:
             values = part.buffer(peer, parcel)
-            encodings.decode(parcel.steps, payload, values)
+            self._link.encoder.decode(parcel.steps, payload, values)
         elif parcel.steps is not None:
             values = payload.view(part.wide_dtype() if parcel.wide else part.out.dtype)
         part.receive(peer, parcel, values)

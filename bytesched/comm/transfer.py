@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -96,6 +97,11 @@ class Transfer(ByteTask):
         self._waiters.notify()
 
 
+@functools.cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out in Python
+
+
 class Reduction(Transfer):
     """Combines every rank's `source` into `out`. Neither may be touched until it is done.
 
@@ -119,7 +125,7 @@ class Reduction(Transfer):
         self.plan = plan
         self.settings = settings
         self.cuts = cuts
-        self.signature = (out.size, out.dtype.name, plan.op, len(cuts))
+        self.signature = (out.size, _type_name(out.dtype), plan.op, len(cuts))
         # Ends once this rank has computed every partition that it owns.
         self.owned = Transfer(waiters, key, plan.name)
 

@@ -6,18 +6,27 @@ from typing import Any
 
 MIN_SHARE_BYTES = 32 << 10
 MIN_PARTITION_BYTES, MAX_PARTITION_BYTES = 512 << 10, 4 << 20
-FAST_BYTES_PER_S = 300e6
+FAST_BYTES_PER_S = 400e6
 
 
 def default_partition_bytes(total_bytes: int, fast_link: bool = False) -> int:
     """The partition size for a job that sends `total_bytes` a step. The same on every rank."""
-    wanted = MAX_PARTITION_BYTES if fast_link else 1 << (total_bytes // 256).bit_length()
+    wanted = 1 << (total_bytes // (16 if fast_link else 256)).bit_length()
     return max(MIN_PARTITION_BYTES, min(MAX_PARTITION_BYTES, wanted))
 
 
 def is_fast_link(bytes_per_s: float, was_fast: bool) -> bool:
     """Whether the cost of each message matters more than a fine order. Slow to change its mind."""
-    return bytes_per_s > FAST_BYTES_PER_S / (2 if was_fast else 1)
+    return bytes_per_s > FAST_BYTES_PER_S * (0.75 if was_fast else 1)
+
+
+def batch_bytes(total_bytes: float, bytes_per_s: float, pass_s: float) -> int:
+    """How many ready bytes should gather before they are posted, after a pass that took `pass_s`.
+
+    Between two layers the caches are cold, so posting several buckets costs little more than
+    posting one. The link starts later, by at most a thirty-second of the pass.
+    """
+    return int(min(total_bytes / 8, bytes_per_s * pass_s / 32))
 
 
 def cut(count: int, itemsize: int, partition_bytes: int, owners: int = 1) -> list[int]:

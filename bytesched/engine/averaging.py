@@ -22,8 +22,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bytesched import heap
 from bytesched.comm import Plan
-from bytesched.core import avatars, default_partition_bytes, fuse
+from bytesched.core import avatars, default_partition_bytes, fuse, is_fast_link
 from bytesched.engine.arrays import Parameter
 from bytesched.engine.autograd import Cell, Leaf
 from bytesched.engine.dependency import ENGINE
@@ -56,16 +57,22 @@ class Group:
         self.steps = 0
         self.buckets: dict[Leaf, Bucket] = {}  # empty until a pass has shown the order of use
         self._order: list[str] = []
+        values = [p.var.data for p in optimizer.parameters.values()]
+        self.total_bytes = sum(value.nbytes for value in values)
+        if on_host := [value.nbytes for value in values if isinstance(value, np.ndarray)]:
+            heap.keep_freed_memory(max(on_host))
         self.adopt(settings)
         averager().adopt(self)
 
     def adopt(self, settings: Settings) -> None:
         """Use `settings` from the next pass on. All ranks call this between the same passes."""
         self.settings = settings
-        total_bytes = sum(p.var.data.nbytes for p in self.optimizer.parameters.values())
-        self.partition_bytes = settings.partition or default_partition_bytes(total_bytes)
         if self.buckets:
             self.lay_out(self._order)
+
+    @property
+    def partition_bytes(self) -> int:
+        return self.settings.partition_bytes(self.total_bytes, averager().fast_link)
 
     def follow(self, leaves: Sequence[Leaf]) -> _Pass | None:
         return averager().begin(leaves)
@@ -89,6 +96,7 @@ class Averager:
     def __init__(self) -> None:
         self.channel = connection().job.channel()
         self.passes = 0
+        self.fast_link = False  # as rank 0 last measured it
         self.groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
         self._local: dict[Leaf, None] = {}  # may have gradients that no pass has averaged
         self._no_sync_depth = 0
@@ -96,6 +104,8 @@ class Averager:
 
     def adopt(self, group: Group) -> None:
         self.groups[group.channel] = group
+        step_bytes = sum(each.total_bytes for each in self.groups.values())
+        connection().job.link.tuner.step_bytes = step_bytes
         for leaf in group.names:
             leaf.watcher = group
             self._local[leaf] = None
@@ -149,7 +159,8 @@ class _Pass:
         for leaf in (*coming, *earlier):
             assert isinstance(leaf.watcher, Group)
             records[leaf.watcher.channel].names.append(leaf.watcher.names[leaf])
-        self._records = self._job.gather_async(self._key, records, "a backward pass")
+        fast_link = is_fast_link(self._job.link.tuner.bytes_per_s, owner.fast_link)
+        self._records = self._job.gather_async(self._key, (records, fast_link), "a backward pass")
 
     def gradient_ready(self, leaf: Leaf) -> None:
         group = leaf.watcher
@@ -162,7 +173,7 @@ class _Pass:
 
     def end(self) -> None:
         self._records.wait()
-        by_rank = self._records.objects()
+        by_rank, fast_links = zip(*self._records.objects(), strict=True)
         for channel, group in self._groups.items():
             # An optimizer whose model is gone may have been collected on some ranks only.
             records = [records.get(channel) for records in by_rank]
@@ -172,6 +183,7 @@ class _Pass:
                     "Give all ranks the same options, and the same number of backward passes.",
                 )
                 self._post_rest(group, names)
+        averager().fast_link = fast_links[0]
         if self._job.recorder.enabled:
             self._job.recorder.emit("backward", "backward", self._started_s, time.perf_counter())
 

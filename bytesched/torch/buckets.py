@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bytesched.core import cut, default_partition_bytes, fuse
+from bytesched.core import cut, fuse
 from bytesched.settings import Settings
 from bytesched.torch import _private, norms
 from bytesched.torch.shard_split import Split
@@ -53,7 +53,9 @@ class Slot:
 
     def flatten(self, grad: Tensor) -> Tensor:
         """`grad` in the order of the wire: a view, if it is laid out as the parameter is."""
-        grad = grad.detach().resolve_conj().to(self.dtype)
+        grad = grad.detach()
+        if grad.dtype is not self.dtype or grad.is_conj():
+            grad = grad.resolve_conj().to(self.dtype)
         return (grad if self.order is None else grad.permute(self.order)).contiguous().view(-1)
 
     def unflatten(self, flat: Tensor) -> Tensor:
@@ -162,12 +164,6 @@ def _split(slots: Sequence[Slot]) -> Split | None:
     return Split(shards[-1].ownership, slots) if shards and len(shards) == len(stepping) else None
 
 
-def partition_for(settings: Settings, total_bytes: int, fast_link: bool) -> int:
-    # The bits of an all-reduce follow the partition size, so there it must not follow timings.
-    adapts = settings.op == "push_pull"
-    return settings.partition or default_partition_bytes(total_bytes, fast_link and adapts)
-
-
 def build_buckets(slots: Sequence[Slot], owners: int, fast_link: bool) -> list[Bucket]:
     """Bucket `slots`, which are in order of first use."""
     sizes = [slot.param.numel() * slot.dtype.itemsize for slot in slots]
@@ -184,7 +180,7 @@ def build_buckets(slots: Sequence[Slot], owners: int, fast_link: bool) -> list[B
     turn = 0
     for indices in fuse(sizes, kinds, limit_bytes):
         settings = slots[indices[0]].members[-1].settings
-        partition_bytes = partition_for(settings, total_bytes, fast_link)
+        partition_bytes = settings.partition_bytes(total_bytes, fast_link)
         bucket = Bucket(
             len(buckets), [slots[i] for i in indices], settings, partition_bytes, owners
         )

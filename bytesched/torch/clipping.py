@@ -14,7 +14,6 @@ from bytesched.torch import _private, guard, norms, stepping, wire
 from bytesched.torch.buckets import Bucket
 from bytesched.torch.member import Member
 from bytesched.torch.session import Session
-from bytesched.torch.shard_split import block_sums
 
 SAME_NORM_EPSILONS = 256
 
@@ -63,7 +62,7 @@ def _squares(session: Session, buckets: list[Bucket]) -> Sums:
         if wire.is_on_gpu(bucket.params[0]):
             on_gpu[bucket] = list(pieces)
         else:
-            sums += map(block_sums, pieces)
+            sums += map(norms.terms, pieces)
     terms = iter(wire.sums_of_squares([piece for pieces in on_gpu.values() for piece in pieces]))
     for bucket, pieces_there in on_gpu.items():
         mine = np.fromiter(terms, np.float64, len(pieces_there))

@@ -39,6 +39,7 @@ lock = threading.RLock()
 _keepers: dict[int, Keeper] = {}  # by id of tensor; the keeper keeps the tensor alive
 _by_address: dict[int, Tensor] = {}  # the same tensors, by where their values begin
 _addresses: dict[int, int] = {}  # by id of tensor
+between_layers: Callable[[], object] = bool  # a chance to settle tensors ahead of their use
 _PROPERTIES = "shape dtype device layout ndim requires_grad grad grad_fn is_leaf retains_grad "
 _PROPERTIES += "is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mkldnn itemsize nbytes"
 _METHODS = "size dim numel nelement stride element_size is_floating_point is_complex __len__ "
@@ -187,6 +188,8 @@ def _guarded_getattr(module: nn.Module, name: str) -> Any:
     value = _module_getattr(module, name)
     if id(value) in _keepers:
         settle([value])
+    elif _keepers:
+        between_layers()
     if not _keepers:
         disarm()
     return value

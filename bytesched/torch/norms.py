@@ -10,6 +10,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from torch import Tensor
+
+from bytesched.arrays import to_host
+from bytesched.torch import wire
 
 BLOCK = 4096  # elements
 
@@ -42,6 +46,13 @@ def block_sums(starts: np.ndarray, offset: int, values: np.ndarray) -> np.ndarra
             squares = np.square(values[start:stop], dtype=dtype)
             sums.append(np.add.reduceat(squares, local[32 * index : 32 * index + 32] - start))
     return np.concatenate(sums)
+
+
+def terms(piece: Tensor) -> np.ndarray:
+    """What a flat part of one tensor, from the start of a block, adds to the squared norm."""
+    if wire.is_on_gpu(piece):
+        return wire.sums_of_squares([piece])
+    return block_sums(block_starts((0, len(piece))), 0, to_host(piece))
 
 
 def norm(sums: Iterable[np.ndarray]) -> float:

@@ -16,7 +16,6 @@ from bytesched import settings as settings_module
 from bytesched.comm import world
 from bytesched.errors import UsageError
 from bytesched.torch import _private, adoption, clipping, ddp, stepping
-from bytesched.torch.buckets import partition_for
 from bytesched.torch.member import Member
 from bytesched.torch.session import Session, session
 from bytesched.torch.shard_state import Shards, require_shardable
@@ -136,7 +135,7 @@ class ScheduledOptimizer(Optimizer):
             "bytes_saved": plain - sent,
             "wait_s": sum(waits.values()),
             "wait_s_by_cause": waits,
-            "partition": partition_for(settings, self._member.gradient_bytes(), fast_link),
+            "partition": settings.partition_bytes(self._member.gradient_bytes(), fast_link),
             "credit": link.credit_bytes,
             "op": settings.op,
             "state_bytes": None if shards is None else shards.nbytes,

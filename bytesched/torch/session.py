@@ -19,8 +19,8 @@ from torch.nn import Parameter
 
 from bytesched import heap
 from bytesched.comm import Gather, Transfer, World, world
-from bytesched.core import is_fast_link
-from bytesched.torch import _private, adoption, ddp, guard
+from bytesched.core import batch_bytes, is_fast_link
+from bytesched.torch import _private, adoption, ddp, guard, wire
 from bytesched.torch.buckets import NEVER, Bucket, Slot
 from bytesched.torch.buffers import BufferSync, Place, buffer_places
 from bytesched.torch.compiled import Gates
@@ -52,6 +52,8 @@ class Session:
         self._channel = job.channel()
         self._events = 0
         self._fired: list[Slot] = []
+        self._ready: dict[Bucket, None] = {}  # complete, and waiting for more to leave with
+        self._ready_bytes = self._batch_bytes = 0
         self._held: set[Bucket] = set()  # by no_sync
         self._aliased: set[Bucket] = set()  # where the script holds an alias of a gradient
         self._hooked: dict[Bucket, list[Tensor]] = {}  # where its hooks could take one
@@ -59,11 +61,11 @@ class Session:
         self._candidates: list[Bucket] = []
         self._places: list[Place] = []
         self._buffers: BufferSync | None = None
-        self._began_s = 0.0
+        self._began_s = self._pass_s = 0.0
         _private.wrap_backward(self._backward)
         self.gates = Gates(self.layout, lambda: self.synchronize("compiled"))
         self.preemption = Preemption(job, self._position, self._is_quiet, self.synchronize)
-        heap.keep_freed_memory()
+        guard.between_layers = self.settler.settle_if_complete
         os.register_at_fork(before=self._before_fork)
         job.before_exit(self.drain)
 
@@ -164,6 +166,9 @@ class Session:
         """Get ready for a new round."""
         self.drain()
         if self.layout.refresh():
+            self.job.link.tuner.step_bytes = sum(bucket.nbytes for bucket in self.layout.buckets)
+            if on_cpu := [b.nbytes for b in self.layout.buckets if b.device.type == "cpu"]:
+                heap.keep_freed_memory(max(on_cpu))
             self._candidates = [bucket for bucket in self.layout.buckets if is_candidate(bucket)]
             quiet = {id(m) for s in ddp.shells if not s.broadcast_buffers for m in s.modules()}
             models = [member.model for member in self.layout.members if member.model is not None]
@@ -266,6 +271,7 @@ class Session:
             self._began_s = time.perf_counter()
             self._held = self._held_buckets()
             self._fired = []
+            self._batch_bytes = self._plan_batches()
             self._aliased, self._hooked = set(), {}
             for bucket in self.layout.buckets:
                 bucket.due = NEVER if bucket in self._held else bucket.expected
@@ -276,6 +282,12 @@ class Session:
             candidates = [bucket for bucket in self._candidates if bucket not in self._held]
             self._survey = Survey(roots, candidates, self.job.size, self._on_share)
             self.in_pass = True
+
+    def _plan_batches(self) -> int:
+        if any(wire.is_on_gpu(bucket.params[0]) for bucket in self.layout.buckets):
+            return 0
+        tuner = self.job.link.tuner
+        return batch_bytes(tuner.step_bytes, tuner.bytes_per_s, self._pass_s)
 
     def _held_buckets(self) -> set[Bucket]:
         members = {member for member in self.layout.members if member.no_sync_depth}
@@ -303,21 +315,33 @@ class Session:
         if bucket is not None:
             bucket.due -= 1
             if bucket.due <= 0:
-                self._on_bucket(bucket)
+                assert self._survey is not None
+                self._ready[bucket] = None
+                self._ready_bytes += bucket.nbytes
+                # Factors stand only for the gradient as it is now, whatever the timing.
+                if self._ready_bytes >= self._batch_bytes or self._survey.has_product(bucket):
+                    self._send_ready(bucket)
 
-    def _on_bucket(self, bucket: Bucket) -> None:
+    def _send_ready(self, latest: Bucket | None = None) -> None:
+        ready, self._ready, self._ready_bytes = self._ready, {}, 0
+        with guard.lock, _private.plain_context(), self.job.together():
+            for bucket in ready:
+                if bucket is not latest:  # any hook may have run since, and no guard was up
+                    self._hooked[bucket] = bucket.params
+                self._send(bucket)
+
+    def _send(self, bucket: Bucket) -> None:
         assert self._survey is not None
-        with guard.lock, _private.plain_context():
-            round = self.round or self.open_round(self.next_key())
-            shipment = round.shipments[bucket.index]
-            if shipment.sent is None and _has_aliased_grad(self._hooked.pop(bucket, ())):
-                self._aliased.add(bucket)
-            if shipment.sent is not None:
-                shipment.dirty |= shipment.sent.reads_gradients
-            elif (factors := self._survey.factors(bucket)) is not None:
-                shipment.send(Factors(shipment, factors))
-            elif any(p.grad is not None and not p.grad.is_sparse for p in bucket.params):
-                shipment.send()
+        shipment = (self.round or self.open_round(self.next_key())).shipments[bucket.index]
+        reachable = self._hooked.pop(bucket, ())
+        if shipment.sent is None and _has_aliased_grad(reachable):
+            self._aliased.add(bucket)
+        if shipment.sent is not None:
+            shipment.dirty |= shipment.sent.reads_gradients
+        elif (factors := self._survey.factors(bucket)) is not None:
+            shipment.send(Factors(shipment, factors))
+        elif any(p.grad is not None and not p.grad.is_sparse for p in bucket.params):
+            shipment.send()
         if self.job.recorder.enabled:
             now_s, form = time.perf_counter(), (shipment.sent or Dense).label
             fields = (bucket.nbytes, bucket.priority, form)
@@ -333,6 +357,8 @@ class Session:
     def _end(self, roots: Sequence[Any] = (), failed: bool = False) -> None:
         with guard.lock, _private.plain_context():
             assert self._survey is not None
+            self._send_ready()
+            self._pass_s = time.perf_counter() - self._began_s
             self._survey.close()
             self.in_pass = False
             fired = Counter([slot.bucket for slot in self._fired if slot.bucket is not None])

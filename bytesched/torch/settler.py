@@ -61,6 +61,11 @@ class Settler:
                 self._settle([shipment for shipment in self.pending if shipment.has_arrived])
         return True
 
+    def settle_if_complete(self) -> None:
+        """Once the least urgent is in, the guards only cost time, and the means memory."""
+        if (last := self.pending[-1:]) and last[0].arrival.done:
+            self.settle_arrived()
+
     def update_now(self, update: Update) -> None:
         """Run the part of `update` whose gradients are in place."""
         with UNDISTURBED, _private.plain_context():

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from bytesched.arrays import to_host
 from bytesched.comm.fetch import Address, Fetch
-from bytesched.torch import _private, guard
+from bytesched.torch import _private, guard, norms
 from bytesched.torch.forms import FORMS, Form, Share
-from bytesched.torch.shard_split import Split, block_sums, from_host
+from bytesched.torch.shard_split import Split, from_host
 
 if TYPE_CHECKING:
     from bytesched.torch.shipment import Shipment
@@ -99,7 +99,7 @@ class Scattered(Form):
             self.job.offer(self._address, partial(_on_host, self.mean))
             if self.owned is not None:
                 with _private.plain_context():
-                    self.block_sums += map(block_sums, self.split.divide(self.mean, self.job.rank))
+                    self.block_sums += map(norms.terms, self.split.divide(self.mean, self.job.rank))
         self.pushed.release()
 
     def _is_wanted(self) -> bool:

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bytesched.arrays import to_host
-from bytesched.torch import _private, norms, wire
+from bytesched.torch import _private
 
 if TYPE_CHECKING:
     from bytesched.torch.buckets import Slot
@@ -102,13 +101,6 @@ class Split:
     def divide(self, part: Tensor, owner: int) -> tuple[Tensor, ...]:
         """Views of the owner's `part`, one for each of its pieces."""
         return part.split([piece.stop - piece.start for piece in self.pieces[owner]])
-
-
-def block_sums(piece: Tensor) -> np.ndarray:
-    """A piece's terms of the squared norm; see `norms`."""
-    if not wire.is_on_gpu(piece):
-        return norms.block_sums(norms.block_starts((0, len(piece))), 0, to_host(piece))
-    return wire.sums_of_squares([piece])
 
 
 def from_host(data: np.ndarray, dtype: torch.dtype) -> Tensor:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from bytesched.comm import World, world
 from bytesched.errors import UsageError
-from bytesched.torch import _private, adoption, deferral, guard, replicate, shard_step
+from bytesched.torch import _private, adoption, deferral, guard, replicate, scalers, shard_step
 from bytesched.torch.member import Member, plain_options
 from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.session import Session, session
@@ -184,6 +184,7 @@ def _outlast(session: Session) -> None:
     optimizers = {member.number: member.optimizer() for member in session.layout.members}
     alive = [number for number, optimizer in optimizers.items() if optimizer is not None]
     everywhere = set(alive).intersection(*job.gather(job.channel(), alive, "leaving join()"))
+    scalers.copy_scalers(job, root)
     for member in session.layout.members:
         member.rounds_at_step = session.rounds
         optimizer = optimizers[member.number]

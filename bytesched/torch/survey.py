@@ -76,6 +76,9 @@ class Survey:
         same = grad.data_ptr() == product.storage.data_ptr() and not _private.version(grad)
         return product.factors if same else None
 
+    def has_product(self, bucket: Bucket) -> bool:
+        return bucket in self._products
+
     def close(self) -> None:
         for handle in self._handles.values():
             handle.remove()

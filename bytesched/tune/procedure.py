@@ -10,7 +10,7 @@ from bytesched.errors import UsageError
 from bytesched.tune import search
 from bytesched.tune.profile import Profile, extract
 from bytesched.tune.remote import Remote
-from bytesched.tune.simulation import Choice, Prediction, predict
+from bytesched.tune.simulation import Choice, Prediction, calibrate, predict
 
 WARM_UP_STEPS, RECORDED_STEPS = 2, 8  # after the first
 TIMED_STEPS = 4  # in a turn, after one in which the settings take over
@@ -45,7 +45,7 @@ def tune(remote: Remote, say: Callable[[str], None]) -> Outcome:
         remote.run({}, RECORDED_STEPS * (profile.calls if profile else 4), record=True)
         trace = remote.trace()
     trace.costs = costs
-    if (profile := extract(trace)) is None:
+    if (profile := calibrate(trace)) is None:
         raise UsageError("no gradient was sent in the steps that were recorded: nothing to tune")
 
     say("simulating")

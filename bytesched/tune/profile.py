@@ -60,6 +60,7 @@ class Profile(NamedTuple):
     cluster: Cluster  # that it was recorded on
     measured_s: float
     calls: int = 1  # of step(), in each step
+    unexplained_s: float = 0.0  # of `measured_s`, by the simulation: ranks out of step, say
 
     @property
     def gradient_bytes(self) -> int:

@@ -12,11 +12,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from bytesched.comm.trace import Trace
 from bytesched.core import ByteTask, Core, CreditTuner, cut, default_partition_bytes, is_fast_link
-from bytesched.tune.profile import Cluster, Cycle, Flow, Profile, ring_share, typical_s
+from bytesched.settings import Settings
+from bytesched.tune.profile import Cluster, Cycle, Flow, Profile, extract, ring_share, typical_s
 
 MAX_PARTITIONS = 8192  # in a cycle; beyond this, several are replayed as one
 AFTER_PUSHES = 1e6
+IDLE_LATENCY_S = 2e-4
 
 
 class Choice(NamedTuple):
@@ -35,19 +38,29 @@ class Prediction(NamedTuple):
     credit: int  # where it is automatic, what it came to
 
 
+def calibrate(trace: Trace) -> Profile | None:
+    """The trace's profile, with what a replay of its own settings misses, to add to predictions."""
+    if (profile := extract(trace)) is None:
+        return None
+    missed_s = profile.measured_s - predict(profile, Choice(**trace.settings)).step_s
+    return profile._replace(unexplained_s=max(0.0, min(missed_s, profile.measured_s / 8)))
+
+
 def predict(profile: Profile, choice: Choice, cluster: Cluster | None = None) -> Prediction:
     """A step under `choice`, on the cluster of the recording or on another."""
     cluster = cluster or profile.cluster
-    fast = choice.op == "push_pull" and is_fast_link(cluster.costs[choice.op].bytes_per_s, False)
-    partition = choice.partition or default_partition_bytes(profile.gradient_bytes, fast)
+    fast = is_fast_link(cluster.costs[choice.op].bytes_per_s, False)
+    partition = Settings(**choice._asdict()).partition_bytes(profile.gradient_bytes, fast)
     choice, tuner = choice._replace(partition=partition), CreditTuner(cluster.round_trip_s)
+    tuner.step_bytes = profile.gradient_bytes
     settling = [] if choice.credit else profile.steps[:1]
     replays = [
         [_Replay(cycle, choice, cluster, tuner).run() for cycle in step]
         for step in settling + profile.steps
     ][len(settling) :]
     return Prediction(
-        typical_s([sum(replay.now_s for replay in step) for step in replays]),
+        typical_s([sum(replay.now_s for replay in step) for step in replays])
+        + profile.unexplained_s,
         typical_s([sum(replay.waited_s for replay in step) for step in replays]),
         partition,
         choice.credit or tuner.credit_bytes,
@@ -77,6 +90,7 @@ class _Replay:
         self._tickets = itertools.count()
         self._owners = itertools.cycle(range(cluster.hosts))
         self._link_free_s = 0.0
+        self._blocked = False  # whether the training thread waits, so that polls come at once
         self._funnel_free_s: dict[tuple[str, int], float] = {}
         self._arrived: list[Flow] = []  # and not yet updated
         self._pending: set[str] = set()  # posted, and not yet updated
@@ -108,7 +122,9 @@ class _Replay:
 
     def _sleep(self) -> None:
         before_s = self.now_s
+        self._blocked = True
         self._next_event()
+        self._blocked = False
         self.waited_s += self.now_s - before_s
 
     def _need(self, flow: Flow) -> None:
@@ -214,13 +230,16 @@ class _Replay:
 
     def _on_sent(self, message: _Message, held: int, sent_s: float) -> None:
         """The receipt, like a collective's second half, queues behind what the peer has sent."""
-        at_s = max(self.now_s, self._link_free_s) + self._costs.latency_s
+        latency_s = self._costs.latency_s
+        if self._blocked:
+            latency_s = min(latency_s, self._cluster.round_trip_s + IDLE_LATENCY_S)
+        at_s = max(self.now_s, self._link_free_s) + latency_s
         self._at(at_s, partial(self._on_receipt, message, held, sent_s))
 
     def _on_receipt(self, message: _Message, held: int, sent_s: float) -> None:
         self._core.refund(held)
         mine = held // round(self._cluster.ranks_per_host)
-        self._tuner.observe(mine, sent_s, self.now_s, backlog=bool(self._core))
+        self._tuner.observe(mine, sent_s, self.now_s)
         if self._choice.op == "allreduce":
             self._on_arrived(message)
 

@@ -21,7 +21,7 @@ def round_trip(values, using):
     steps, packed = using.encode(values)
     out = np.ones_like(values) if steps else packed
     if steps:
-        encodings.decode(steps, packed.view(np.uint8).copy(), out)
+        using.decode(steps, packed.view(np.uint8).copy(), out)
     assert out.tobytes() == values.tobytes()
     return packed.nbytes / values.nbytes
 
@@ -57,3 +57,15 @@ def test_exponents_are_coded_only_where_training_waits_for_a_slow_link():
     assert round_trip(values, encoder(waited_s=0)) == 1
     assert round_trip(values, encoder(bytes_per_s=1e9)) == 1
     assert round_trip(values, encoder()) < 1
+    held_back = encoder()
+    held_back.busy_peers.add(1)
+    assert round_trip(values, held_back) == 1
+
+
+def test_decoding_exponents_uses_up_the_time_to_spare():
+    values = np.random.default_rng(0).normal(size=1_000_000).astype(np.float32)
+    steps, packed = encoder().encode(values)
+    receiver = encoder(waited_s=1e-9)
+    assert receiver.has_time
+    receiver.decode(steps, packed, np.empty_like(values))
+    assert not receiver.has_time

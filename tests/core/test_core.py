@@ -145,6 +145,23 @@ def test_a_route_brings_every_rank_each_value_once_in_one_order_whatever_the_own
 def test_credit_follows_the_link(bytes_per_s):
     tuner, each_s = CreditTuner(), (1 << 20) / bytes_per_s
     for index in range(500):
-        tuner.observe(1 << 20, index * each_s, (index + 1) * each_s, backlog=True)
+        tuner.observe(1 << 20, index * each_s, (index + 1) * each_s)
     wanted = np.clip(bytes_per_s * QUEUE_S, MIN_CREDIT_BYTES, MAX_CREDIT_BYTES)
     assert tuner.credit_bytes == pytest.approx(wanted, rel=0.01)
+
+
+def test_the_rate_leaves_out_idle_time_and_counts_overlapping_deliveries_once():
+    tuner = CreditTuner()
+    for second in range(100):
+        for index in range(4):
+            tuner.observe(1 << 20, second, second + (index + 1) / 100)
+    assert tuner.bytes_per_s == pytest.approx(100 << 20)
+
+
+@pytest.mark.parametrize(("bytes_per_s", "credit_bytes"), [(2e8, 3e6), (1e9, 1e9 * QUEUE_S)])
+def test_a_slow_link_queues_only_a_part_of_a_step(bytes_per_s, credit_bytes):
+    tuner, each_s = CreditTuner(), (1 << 20) / bytes_per_s
+    tuner.step_bytes = 18e6
+    for index in range(500):
+        tuner.observe(1 << 20, index * each_s, (index + 1) * each_s)
+    assert tuner.credit_bytes == pytest.approx(credit_bytes, rel=0.01)

@@ -17,6 +17,8 @@ from harness import ROUTES, compare, sgd
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
+import bytesched
+
 RANKS = (3,)
 pytestmark = pytest.mark.filterwarnings("ignore")
 FIRST_SEED, SCRIPTS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SCRIPTS", 60))
@@ -171,8 +173,12 @@ def halve(param):
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + SCRIPTS))
-def test_script_gives_the_reference(seed):
+def test_script_gives_the_reference(seed, monkeypatch):
     rng = random.Random(f"settings {seed}")
+    own = random.Random(f"batches {seed} {bytesched.rank()}")  # timings decide, on each rank alone
+    monkeypatch.setattr(
+        "bytesched.torch.session.batch_bytes", lambda total, *_: total * own.choice((0, 0.3, 2))
+    )
     width, autocast = rng.choice((3, 64, 128)), rng.random() < 0.1
     compare(
         functools.partial(Script, seed, width, autocast),

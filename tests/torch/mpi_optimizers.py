@@ -6,7 +6,8 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from harness import WIDTH, each, mlp, same_as_reference, sgd
+from harness import WIDTH, digest, each, mlp, outcome, same_as_reference, sgd
+from reference import allgather
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
@@ -417,3 +418,25 @@ def test_ranks_agree_after_a_join_in_which_only_their_schedulers_differ(run):
         with optimizer.join():
             for _ in run.train(optimizer, model, steps):
                 scheduler.step()
+
+
+def test_loss_scales_agree_after_a_join():
+    def script(run):
+        model, optimizer = run.start()
+        scaler = torch.amp.GradScaler(run.device.type, growth_interval=2)
+
+        def train(steps):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                scaler.scale(run.loss(model)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+
+        with optimizer.join():
+            train((5, 0, 2)[run.rank])
+        train(1)
+        run.note(scaler.get_scale())
+
+    seen = outcome(script, dtype=torch.float32)
+    assert seen["notes"] == [[65536.0 * 2**3]]
+    assert len(set(allgather(digest(seen["weights"])))) == 1

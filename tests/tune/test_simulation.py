@@ -3,7 +3,7 @@ from traces import BACKWARD_S, FORWARD_S, LAYER_BYTES, LAYERS, MIB, STEP_S, WAIT
 
 from bytesched.tune import search
 from bytesched.tune.profile import extract
-from bytesched.tune.simulation import Choice, predict
+from bytesched.tune.simulation import Choice, calibrate, predict
 
 WORK_S = LAYERS * (FORWARD_S + BACKWARD_S)
 FINE = Choice(MIB // 8, MIB // 8)
@@ -22,6 +22,16 @@ def test_a_trace_gives_back_its_own_step_and_link():
     assert profile.measured_s == near(STEP_S)
     assert profile.cluster.costs["push_pull"].bytes_per_s == near(LAYER_BYTES / WAIT_S)
     assert predict(profile, Choice(credit=8 * MIB)).step_s == near(STEP_S)
+
+
+def test_what_a_replay_misses_of_the_recording_is_added_to_predictions():
+    trace = make_trace()
+    trace.costs = {
+        op: cost._replace(bytes_per_s=1.1 * cost.bytes_per_s) for op, cost in trace.costs.items()
+    }
+    recorded = Choice(**trace.settings)
+    assert predict(extract(trace), recorded).step_s < 0.99 * STEP_S
+    assert predict(calibrate(trace), recorded).step_s == near(STEP_S)
 
 
 def test_a_fast_link_leaves_only_the_work():
