@@ -16,6 +16,7 @@ from benchmarks.plan import CONTENDERS, LOOPS, MODELS, SECTIONS, SUITE, Cell
 _EFFORT = {
     "warmup": "steps before the timed ones",
     "steps": "timed steps",
+    "turns": "how often each contender starts anew and takes those steps",
     "secondary_steps": "timed steps of a section's secondary contenders",
     "trial_steps": "timed steps in the trial of each of DDP's bucket sizes",
 }

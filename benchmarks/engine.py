@@ -17,7 +17,6 @@ from benchmarks import link, timing
 from bytesched import engine
 
 LR, MOMENTUM = 0.01, 0.9
-ROUNDS = 3
 
 
 class Plain:
@@ -112,28 +111,25 @@ def two_hosts(options: argparse.Namespace) -> None:
         MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, gradient)
         gradient /= size
 
-    def measure(training: Plain | Scheduled, steps: int, warmup: int) -> float:
+    def measure(training: Plain | Scheduled, warmup: int = 5) -> float:
         bytesched.barrier()
-        step_s = timing.time_steps(training.step, warmup=warmup, steps=steps).step_s
+        step_s = timing.time_steps(training.step, warmup=warmup, steps=options.steps).step_s
         engine.wait_all()
         return statistics.mean(bytesched.allgather(step_s))
 
     plain, ours = Plain(options, average), Scheduled(options)
     fifo = Scheduled(options, order="fifo")
-    alone_s = measure(Plain(options, lambda _: None), options.steps, 5)
+    alone_s = measure(Plain(options, lambda _: None))
     gradient_bytes = sum(weight.nbytes for weight in plain.weights.values())
     rate_bps = link.rate_for_load(options.load, gradient_bytes, size, alone_s)
     if bytesched.rank() == 0:
         link.set_rate(rate_bps)
-    times_s = {"blocking Allreduce": measure(plain, options.steps * ROUNDS, 5 + 2 * (ROUNDS - 1))}
-    # In turns, since the machine drifts by as much as the two orders differ.
-    turns_s = [
-        [measure(each, options.steps, 2 if round else 5) for each in (fifo, ours)]
-        for round in range(ROUNDS)
-    ]
-    times_s["engine, FIFO"], ours_s = map(statistics.median, zip(*turns_s, strict=True))
+    blocking_s, fifo_s, ours_s = map(measure, (plain, fifo, ours))
     require_same_training(options, plain, ours)
     require_same_training(options, plain, fifo)
+    # There and back, since the machine drifts by as much as the two orders differ.
+    ours_s, fifo_s = (ours_s + measure(ours, 1)) / 2, (fifo_s + measure(fifo, 1)) / 2
+    times_s = {"blocking Allreduce": blocking_s, "engine, FIFO": fifo_s}
     if bytesched.rank() == 0:
         print(f"Two hosts, load {options.load:g} ({rate_bps / 1e6:.0f} Mb/s)")
         print(f"  {'no network':<22}{alone_s:.3f} s\n  {'engine':<22}{ours_s:.3f} s")

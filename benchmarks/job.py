@@ -22,6 +22,7 @@ from benchmarks.models import WORKLOADS, gradient_bytes
 from benchmarks.plan import BUCKETS_MB, CONTENDERS, LOOPS, VARIANTS, Cell, Loop
 
 Record = dict[str, Any]
+Turn = tuple[timing.Timing, list[float]]  # with the losses
 
 # DDP rebuilds its buckets in its second step.
 DDP_SETUP_STEPS = 2
@@ -42,7 +43,7 @@ class Job:
 
     def _compare(self, cell: Cell) -> Record:
         if cell.loop not in self._alone_by_loop:
-            self._alone_by_loop[cell.loop] = self._time("alone", cell)
+            self._alone_by_loop[cell.loop] = _summarise(self._train("alone", cell))
         alone = self._alone_by_loop[cell.loop]
         # Clipping and scaling come after DDP's communication, so their loops share one trial.
         trial_key = (cell.link, dataclasses.replace(LOOPS[cell.loop], clip=None, scaler=False))
@@ -62,10 +63,15 @@ class Job:
             self._trials[trial_key] = trial_s
             cell = dataclasses.replace(cell, bucket_mb=min(trial_s, key=trial_s.__getitem__))
 
+        turns: dict[str, list[Turn]] = {name: [] for name in names}
+        for turn in range(cell.turns):  # There and back, so that drift favours none.
+            for name in names[:: (-1) ** turn]:
+                steps = cell.secondary_steps if name in cell.secondary else cell.steps
+                turns[name].append(self._train(name, dataclasses.replace(cell, steps=steps)))
+
         runs = {"alone": alone}
         for name in names:
-            steps = cell.secondary_steps if name in cell.secondary else cell.steps
-            run = runs[name] = self._time(name, dataclasses.replace(cell, steps=steps))
+            run = runs[name] = _summarise(*turns[name])
             run["limit_s"] = link.limit_s(alone["step_s"], run["step_bytes"], cell.rate_bps)
             if name != names[0]:
                 lossy = "ddp-bf16" in (name, names[0])
@@ -83,15 +89,15 @@ class Job:
     def _try_buckets(self, cell: Cell) -> dict[int, float]:
         trial = dataclasses.replace(cell, warmup=DDP_SETUP_STEPS, steps=cell.trial_steps)
         # The fastest step, as the median of so few is at the mercy of one disturbance.
+        trials = {size: dataclasses.replace(trial, bucket_mb=size) for size in BUCKETS_MB}
         trial_s = {
-            size: self._time("ddp", dataclasses.replace(trial, bucket_mb=size))["fastest_s"]
-            for size in BUCKETS_MB
+            size: _summarise(self._train("ddp", each))["fastest_s"] for size, each in trials.items()
         }
         _say("  DDP's buckets: " + ", ".join(f"{mb} MB {s:.3f} s" for mb, s in trial_s.items()))
         return trial_s
 
-    def _time(self, name: str, cell: Cell) -> Record:
-        """Train from the first weights and batch. The summary is the same on all ranks."""
+    def _train(self, name: str, cell: Cell) -> Turn:
+        """From the first weights and batch."""
         torch.compiler.reset()
         gc.collect()
         # Peers neither adapt to the link nor leave anything on it between steps, so they save time
@@ -111,7 +117,7 @@ class Job:
         training.finish()
         if self._show_stats and name in VARIANTS:
             _say(f"  {training.stats()}")
-        return _summarise(measured, training.losses)
+        return measured, training.losses
 
     def _one_rank(self, cell: Cell) -> Record:
         name = cell.contenders[-1]
@@ -124,11 +130,12 @@ class Job:
         first, second = timing.time_pair(
             bare.step, whole_step, warmup=cell.warmup, steps=cell.steps
         )
-        run = _summarise(second, wrapped.losses)
+        run = _summarise((second, wrapped.losses))
         run["agrees"] = results.losses_agree(wrapped.losses, bare.losses, bare.losses)
         overhead = timing.paired_ratio(second.times_s, first.times_s) - 1
         _say(f"{_describe(name, run)}  {overhead:+.1%} on the bare optimizer")
-        return {"overhead": overhead, "runs": {"alone": _summarise(first, bare.losses), name: run}}
+        runs = {"alone": _summarise((first, bare.losses)), name: run}
+        return {"overhead": overhead, "runs": runs}
 
     def _peak_memory(self, cell: Cell) -> Record:
         _set_rate(cell, cell.rate_bps)
@@ -144,14 +151,17 @@ class Job:
         return Training(name, self._workload, model, LOOPS[cell.loop], cell.bucket_mb)
 
 
-def _summarise(measured: timing.Timing, losses: list[float]) -> Record:
+def _summarise(*turns: Turn) -> Record:
+    """The same on all ranks."""
+    (first, losses), times_s = turns[0], [s for each, _ in turns for s in each.times_s]
+    measured = dataclasses.replace(first, times_s=times_s)
     timings, curves = zip(*_gather((measured, losses)), strict=True)
     return {
         "step_s": statistics.mean(each.step_s for each in timings),
         "fastest_s": statistics.mean(min(each.times_s) for each in timings),
         "step_bytes": round(max(each.step_bytes for each in timings)),
         "steps": len(measured.times_s),
-        "warmup": len(losses) - len(measured.times_s),
+        "warmup": len(losses) - len(first.times_s),
         "losses": curves[0],
     }
 

@@ -80,6 +80,7 @@ class Cell:
     bucket_mb: float | None = None  # None: the best of `BUCKETS_MB` in a trial.
     warmup: int = 5
     steps: int = 10
+    turns: int = 1  # How often each contender starts anew and takes its steps.
     secondary_steps: int = 3
     trial_steps: int = 2
 
@@ -112,16 +113,17 @@ SUITE = [
     Cell("vgg16", 2.7, secondary=_PEERS, trial_steps=1),
 ]
 # Where the link sets the pace, steps hardly vary, and one is enough to choose a bucket size by.
+_CLOSE = {"turns": 2, "steps": 7}  # For contenders that differ by less than the machine drifts.
 GRID = [
-    Cell(cell.model, load, trial_steps=trial_steps)
+    Cell(cell.model, load, **effort)
     for cell in SUITE
-    for load, trial_steps in ((None, 2), (1, 2), (2.5, 1))
+    for load, effort in ((None, _CLOSE), (1, {}), (2.5, {"trial_steps": 1}))
 ]
 
 SECTIONS = {
     "suite": SUITE,
     "grid": [cell for cell in GRID if cell.key not in {shared.key for shared in SUITE}],
-    "four-hosts": [dataclasses.replace(cell, ranks=4, warmup=2, steps=3) for cell in GRID],
+    "four-hosts": [dataclasses.replace(cell, ranks=4, warmup=2, steps=3, turns=1) for cell in GRID],
     "loops": [
         *(Cell("gpt2", 1, loop=loop) for loop in ("clip", "stock-clip", "scaler")),
         Cell("resnet50", 1, loop="clip"),
@@ -130,9 +132,9 @@ SECTIONS = {
         Cell("gpt2", 1, loop=loop) for loop in ("modern", "modern-stock", "modern-scaler", "blocks")
     ],
     "overhead": [
-        Cell("tiny", steps=40, trial_steps=10),
-        Cell("tiny", netlab=False, steps=40, trial_steps=10),
-        *(Cell(model, netlab=False) for model in ("gpt2", "resnet50")),
+        Cell("tiny", steps=40, turns=2, trial_steps=10),
+        Cell("tiny", netlab=False, steps=40, turns=2, trial_steps=10),
+        *(Cell(model, netlab=False, **_CLOSE) for model in ("gpt2", "resnet50")),
     ],
     "one-rank": [
         Cell(model, ranks=1, netlab=False, contenders=("bytesched",), steps=steps)

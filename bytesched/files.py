@@ -4,7 +4,9 @@ import contextlib
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from bytesched.errors import UsageError
 
@@ -18,23 +20,29 @@ def check_writable(path: str, what: str) -> None:
         raise UsageError(f"{what} {path!r}: no permission to write there")
 
 
-def write_whole(path: str, data: bytes, what: str) -> None:
-    """Replace the file at once, or leave it as it was and raise a one-line UsageError."""
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file to write, which replaces `path` at once if the block ends well."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # such as /dev/stdout
-            Path(path).write_bytes(data)
-            return
         with draft.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
-    except OSError as error:
-        raise UsageError(f"{what} {path!r}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def write_whole(path: str, data: bytes, what: str) -> None:
+    """Replace the file at once, or leave it as it was and raise a one-line UsageError."""
+    is_special = os.path.exists(path) and not os.path.isfile(path)  # such as /dev/stdout
+    try:
+        with open(path, "wb") if is_special else replacing(path) as file:
+            file.write(data)
+    except OSError as error:
+        raise UsageError(f"{what} {path!r}: {error.strerror}") from None

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bytesched import files
 from bytesched.engine.arrays import Array, Parameter, array
 from bytesched.engine.optim import Optimizer, check_names, check_parameters
 from bytesched.errors import UsageError
@@ -54,16 +53,8 @@ def save(
         "optimizer": optimizer and optimizer.state_dict(),
     }
     index = np.frombuffer(json.dumps(contents, default=refer).encode(), np.uint8)
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            np.savez(file, index=index, **entries)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with files.replacing(path) as file:
+        np.savez(file, index=index, **entries)
 
 
 def load(

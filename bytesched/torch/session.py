@@ -316,11 +316,12 @@ class Session:
             bucket.due -= 1
             if bucket.due <= 0:
                 assert self._survey is not None
+                latest = None if bucket in self._ready else bucket
                 self._ready[bucket] = None
                 self._ready_bytes += bucket.nbytes
                 # Factors stand only for the gradient as it is now, whatever the timing.
                 if self._ready_bytes >= self._batch_bytes or self._survey.has_product(bucket):
-                    self._send_ready(bucket)
+                    self._send_ready(latest)
 
     def _send_ready(self, latest: Bucket | None = None) -> None:
         ready, self._ready, self._ready_bytes = self._ready, {}, 0
@@ -334,10 +335,11 @@ class Session:
         assert self._survey is not None
         shipment = (self.round or self.open_round(self.next_key())).shipments[bucket.index]
         reachable = self._hooked.pop(bucket, ())
-        if shipment.sent is None and _has_aliased_grad(reachable):
-            self._aliased.add(bucket)
         if shipment.sent is not None:
             shipment.dirty |= shipment.sent.reads_gradients
+        elif bucket not in self._aliased and _has_aliased_grad(reachable):
+            self._aliased.add(bucket)
+            bucket.due = NEVER  # a hook could write through the alias until the pass ends
         elif (factors := self._survey.factors(bucket)) is not None:
             shipment.send(Factors(shipment, factors))
         elif any(p.grad is not None and not p.grad.is_sparse for p in bucket.params):
@@ -357,10 +359,10 @@ class Session:
     def _end(self, roots: Sequence[Any] = (), failed: bool = False) -> None:
         with guard.lock, _private.plain_context():
             assert self._survey is not None
-            self._send_ready()
-            self._pass_s = time.perf_counter() - self._began_s
             self._survey.close()
             self.in_pass = False
+            self._send_ready()
+            self._pass_s = time.perf_counter() - self._began_s
             fired = Counter([slot.bucket for slot in self._fired if slot.bucket is not None])
             for bucket, count in fired.items():
                 bucket.unsynced = True

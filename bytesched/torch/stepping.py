@@ -184,7 +184,6 @@ def _outlast(session: Session) -> None:
     optimizers = {member.number: member.optimizer() for member in session.layout.members}
     alive = [number for number, optimizer in optimizers.items() if optimizer is not None]
     everywhere = set(alive).intersection(*job.gather(job.channel(), alive, "leaving join()"))
-    scalers.copy_scalers(job, root)
     for member in session.layout.members:
         member.rounds_at_step = session.rounds
         optimizer = optimizers[member.number]
@@ -193,3 +192,4 @@ def _outlast(session: Session) -> None:
             buffers = [buffer for _, buffer in member.named_buffers()]
             replicate.copy_tensors(job, [p for _, p in member.named_params()] + buffers, root)
             replicate.copy_optimizer(job, optimizer, root)
+            scalers.copy_scaler(job, optimizer, root)

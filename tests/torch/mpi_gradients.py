@@ -335,15 +335,21 @@ def keeping_an_alias(run, model):
     model[0].weight.register_hook(lambda _: run.kept.append(model[4].weight.grad.data))
 
 
+def writing_through_an_alias(run, model):
+    views = []
+    model[2].weight.register_hook(lambda _: views.append(model[4].weight.grad.view(-1)))
+    model[0].weight.register_hook(lambda _: views.pop().mul_(0.5).numel() and None)
+
+
 HOOKS = [
     *(clamping, after_accumulation, replacing, on_one_rank, reading_a_later_layer),
     *(changing_a_later_layer, on_the_accumulator, on_a_module, when_all_are_ready),
-    keeping_an_alias,
+    *(keeping_an_alias, writing_through_an_alias),
 ]
 
 
 @each("hook", HOOKS)
-@pytest.mark.parametrize("batch_bytes", [0, 1 << 30])
+@pytest.mark.parametrize("batch_bytes", [0, 600, 1 << 30])
 @same_as_reference
 def test_hooks_see_and_change_local_gradients(run, hook, batch_bytes, monkeypatch):
     monkeypatch.setattr("bytesched.torch.session.batch_bytes", lambda *_: batch_bytes)

@@ -423,6 +423,7 @@ def test_ranks_agree_after_a_join_in_which_only_their_schedulers_differ(run):
 def test_loss_scales_agree_after_a_join():
     def script(run):
         model, optimizer = run.start()
+        private = torch.amp.GradScaler(run.device.type, 8.0) if run.rank == 0 else None
         scaler = torch.amp.GradScaler(run.device.type, growth_interval=2)
 
         def train(steps):
@@ -436,6 +437,7 @@ def test_loss_scales_agree_after_a_join():
             train((5, 0, 2)[run.rank])
         train(1)
         run.note(scaler.get_scale())
+        assert private is None or private.get_scale() == 8
 
     seen = outcome(script, dtype=torch.float32)
     assert seen["notes"] == [[65536.0 * 2**3]]

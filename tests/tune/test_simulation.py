@@ -13,6 +13,12 @@ def step_s(layer_s, choice=FINE, **options):
     return predict(extract(make_trace(layer_s, **options)), choice).step_s
 
 
+def with_costs(trace, **changes):
+    costs = extract(trace).cluster.costs
+    trace.costs = {op: cost._replace(**changes) for op, cost in costs.items()}
+    return trace
+
+
 def near(seconds):
     return pytest.approx(seconds, rel=0.01)
 
@@ -25,10 +31,7 @@ def test_a_trace_gives_back_its_own_step_and_link():
 
 
 def test_what_a_replay_misses_of_the_recording_is_added_to_predictions():
-    trace = make_trace()
-    trace.costs = {
-        op: cost._replace(bytes_per_s=1.1 * cost.bytes_per_s) for op, cost in trace.costs.items()
-    }
+    trace = with_costs(make_trace(), bytes_per_s=2 * LAYER_BYTES / WAIT_S)
     recorded = Choice(**trace.settings)
     assert predict(extract(trace), recorded).step_s < 0.99 * STEP_S
     assert predict(calibrate(trace), recorded).step_s == near(STEP_S)
@@ -80,9 +83,7 @@ def test_a_forecast_follows_the_bytes_that_each_host_must_send(ranks):
 
 
 def test_the_search_finds_a_credit_that_covers_a_long_round_trip():
-    trace = make_trace(0.2)
-    trace.costs = {op: cost._replace(latency_s=0.2) for op, cost in trace.costs.items()}
-    profile = extract(trace)
+    profile = extract(with_costs(make_trace(0.2), latency_s=0.2))
     grid, usual = search.sweep(profile), predict(profile, Choice())
     chosen = search.shortlist(grid, usual, 3)
     assert len(set(chosen)) == 3
