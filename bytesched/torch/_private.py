@@ -62,17 +62,16 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def _storage_users(tensor: Tensor) -> int:
-    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
-
-
 _probe: Any = torch.empty(1)
-_SOLE_STORAGE_USER, _SOLE_HOLDER = _storage_users(_probe), _probe._use_count()
+_SOLE_STORAGE_USER = _C._storage_Use_Count(_probe.untyped_storage()._cdata)
+_SOLE_HOLDER = _probe._use_count()
 
 
 def has_alias(tensor: Tensor) -> bool:
     """Whether another tensor, array or process shares its memory."""
-    return _storage_users(tensor) > _SOLE_STORAGE_USER or (tensor.is_cpu and tensor.is_shared())
+    storage = tensor.untyped_storage()
+    users = _C._storage_Use_Count(storage._cdata)
+    return bool(users > _SOLE_STORAGE_USER or (tensor.is_cpu and _C.StorageBase.is_shared(storage)))
 
 
 def native_holders(tensor: Any) -> int:

@@ -276,12 +276,17 @@ class Session:
             for bucket in self.layout.buckets:
                 bucket.due = NEVER if bucket in self._held else bucket.expected
                 if _has_aliased_grad(bucket.params):
-                    self._aliased.add(bucket)
+                    self._hold_aliased(bucket)
                 if bucket.hooked:
                     self._hooked[bucket] = bucket.hooked
             candidates = [bucket for bucket in self._candidates if bucket not in self._held]
             self._survey = Survey(roots, candidates, self.job.size, self._on_share)
             self.in_pass = True
+
+    def _hold_aliased(self, bucket: Bucket) -> None:
+        """A hook could write through the alias, unseen, until the pass ends."""
+        self._aliased.add(bucket)
+        bucket.due = NEVER
 
     def _plan_batches(self) -> int:
         if any(wire.is_on_gpu(bucket.params[0]) for bucket in self.layout.buckets):
@@ -316,30 +321,28 @@ class Session:
             bucket.due -= 1
             if bucket.due <= 0:
                 assert self._survey is not None
-                latest = None if bucket in self._ready else bucket
+                unreached = None if bucket in self._ready or bucket.hooked else param
                 self._ready[bucket] = None
                 self._ready_bytes += bucket.nbytes
                 # Factors stand only for the gradient as it is now, whatever the timing.
                 if self._ready_bytes >= self._batch_bytes or self._survey.has_product(bucket):
-                    self._send_ready(latest)
+                    self._send_ready(unreached)
 
-    def _send_ready(self, latest: Bucket | None = None) -> None:
+    def _send_ready(self, unreached: Tensor | None = None) -> None:
+        """Hooks may have aliased any of the gradients, bar that of `unreached`, which is new."""
         ready, self._ready, self._ready_bytes = self._ready, {}, 0
         with guard.lock, _private.plain_context(), self.job.together():
             for bucket in ready:
-                if bucket is not latest:  # any hook may have run since, and no guard was up
-                    self._hooked[bucket] = bucket.params
-                self._send(bucket)
+                self._send(bucket, [param for param in bucket.params if param is not unreached])
 
-    def _send(self, bucket: Bucket) -> None:
+    def _send(self, bucket: Bucket, reachable: list[Tensor]) -> None:
         assert self._survey is not None
         shipment = (self.round or self.open_round(self.next_key())).shipments[bucket.index]
-        reachable = self._hooked.pop(bucket, ())
+        self._hooked.pop(bucket, None)
         if shipment.sent is not None:
             shipment.dirty |= shipment.sent.reads_gradients
-        elif bucket not in self._aliased and _has_aliased_grad(reachable):
-            self._aliased.add(bucket)
-            bucket.due = NEVER  # a hook could write through the alias until the pass ends
+        elif _has_aliased_grad(reachable):
+            self._hold_aliased(bucket)
         elif (factors := self._survey.factors(bucket)) is not None:
             shipment.send(Factors(shipment, factors))
         elif any(p.grad is not None and not p.grad.is_sparse for p in bucket.params):

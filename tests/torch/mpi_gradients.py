@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import each, same_as_reference
+from harness import WIDTH, each, same_as_reference, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -361,6 +361,28 @@ def test_hooks_see_and_change_local_gradients(run, hook, batch_bytes, monkeypatc
         run.loss(model).backward()
         run.note(getattr(run, "kept", [])[-1:])
         optimizer.step()
+
+
+@same_as_reference
+def test_hook_writes_through_an_alias_from_before_the_pass(run):
+    model, optimizer = run.start()
+    run.fit(optimizer, model, 2)
+    alias = model[4].weight.grad.data
+    model[0].weight.register_hook(lambda _: alias.mul_(0.5).numel() and None)
+    for _ in run.steps():
+        run.loss(model).backward()
+        optimizer.step()
+
+
+@same_as_reference(partition=None)
+def test_hook_writes_through_an_alias_taken_while_its_bucket_was_incomplete(run):
+    first, views = run.model(nn.Linear(WIDTH, WIDTH)), []
+    first_optimizer = run.wrap(sgd(first), first)
+    model, optimizer = run.start()
+    model[2].weight.register_hook(lambda _: views.append(model[4].weight.grad.data))
+    first.weight.register_hook(lambda _: views.pop().mul_(0.5).numel() and None)
+    for _ in run.train(optimizer, nn.Sequential(first, model)):
+        first_optimizer.step()
 
 
 @same_as_reference
