@@ -380,6 +380,8 @@ class Session:
             held = [bucket for bucket in self._held if bucket.unsynced]
             for bucket in held:
                 bucket.unsynced = False
+            unsent = [shipment.bucket for shipment in round.shipments if shipment.sent is None]
+            self._hooked.update({bucket: bucket.params for bucket in unsent})
             self._aliased.update(
                 b for b, params in self._hooked.items() if _has_aliased_grad(params)
             )

@@ -385,6 +385,19 @@ def test_hook_writes_through_an_alias_taken_while_its_bucket_was_incomplete(run)
         first_optimizer.step()
 
 
+@same_as_reference(partition=None)
+def test_hook_takes_an_alias_in_a_bucket_that_never_completes(run):
+    model, optimizer = run.start()
+    run.fit(optimizer, model, 2)
+    model[0].bias.register_hook(lambda _: views.append(model[4].weight.grad.data[1:]))
+    views = []
+    for _ in run.steps():
+        optimizer.zero_grad()
+        model[4](model[0](run.batch()).tanh()).square().mean().backward()
+        run.note(views.pop())
+        optimizer.step()
+
+
 @same_as_reference
 def test_gradients_that_are_views_of_one_buffer(run):
     model, optimizer = run.start()
