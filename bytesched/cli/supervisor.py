@@ -26,6 +26,8 @@ DESERTED_S = 2.5  # after a rank has gone without leaving MPI, for the others to
 INTERRUPT_S = 2.5  # after Ctrl-C, for `finally` blocks
 MPIRUN_EXIT_S = 1.5  # after a failure, for mpirun to pass on the last output
 POLL_S = 0.1
+# A large process takes a while to die of these, and a peer that reads its memory may fail first.
+ROOT_CAUSES = (signal.SIGKILL, signal.SIGSEGV)
 
 
 class Supervisor:
@@ -146,6 +148,8 @@ class Supervisor:
         how = f"exited with status {returncode}"
         if returncode < 0:
             how = f"was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
+        if -returncode in ROOT_CAUSES and self._status == 1:  # which is what such a peer gives
+            self._status = None
         wait_s = max(LAST_WORDS_S, self._saving_until - time.monotonic())
         verdict = f"rank {rank['rank']} on {rank['host']} {how}"
         self._end(shell_status(returncode), wait_s, verdict)

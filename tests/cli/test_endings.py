@@ -39,6 +39,20 @@ def test_failing_rank_ends_the_job_with_its_status_and_name(hosts):
     assert "BAD TERMINATION" not in done.stdout + done.stderr
 
 
+def test_killed_rank_is_named_though_a_peer_reports_first():
+    source = """
+import os, psutil, time
+pids = comm.allgather(os.getpid())
+if comm.rank == 0: os._exit(1)
+while psutil.pid_exists(pids[0]): time.sleep(0.01)
+time.sleep(0.05)
+os.kill(os.getpid(), 9)
+"""
+    done = run_script(START + source, 2)
+    assert done.returncode == 128 + 9
+    assert re.search(r"bytesched: rank 1 on \S+ was ended by signal 9", done.stderr)
+
+
 def test_rank_that_fails_before_mpi_starts_ends_the_job():
     done = run_script("import os\nassert os.environ['RANK'] == '0', 'too early'" + START, 2)
     assert done.returncode == 1
