@@ -50,11 +50,12 @@ def test_clipped_accumulated_steps_overlap(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     mpirun = [Path(sys.executable).with_name("mpiexec"), "-hosts", "host0,host1", "-np", 2]
     command = [*mpirun, sys.executable, "train.py"]
-    done = run_command(command, hosts=2, rate="30mbit", cwd=tmp_path, timeout=120)
+    # The least automatic credit holds this whole model, so the norm could overtake no pull.
+    env = {"BYTESCHED_CREDIT": "32KiB"}
+    done = run_command(command, env=env, hosts=2, rate="10mbit", cwd=tmp_path, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
     for name in ("Trainer", "ScheduledStrategy"):
         both = [json.loads((tmp_path / f"{name}-{rank}.json").read_text()) for rank in range(2)]
-        # The rank that learns the norm last may have all its pulls by then.
-        assert sum(stats["overlapped_steps"] for stats in both) >= 3, both
         for stats in both:
+            assert stats["overlapped_steps"] >= 4, both
             assert stats["steps"] == 10 and not NEEDLESS & stats["wait_s_by_cause"].keys(), stats
