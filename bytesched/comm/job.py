@@ -8,11 +8,12 @@ import pickle
 import threading
 import time
 import timeit
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from bytesched import heap
 from bytesched import settings as settings_module
 from bytesched.comm.bootstrap import start_mpi
 from bytesched.comm.device import DeviceArray, DeviceReduction, Event
@@ -58,7 +59,7 @@ class World:
         self.has_offers = False  # whether a peer may fetch something from this rank
         self._pid = os.getpid()
         self._closed = False
-        self._channels = 0
+        self._channels = self._largest_bytes = 0
         self._comm, request = parent.Idup()
         while not request.Test():  # a blocking Dup would spin while a peer is late
             time.sleep(1e-3)
@@ -91,6 +92,13 @@ class World:
         self._watchdog.timeout_s = settings.timeout
         self.timeline.configure(settings)
 
+    def expect(self, step_bytes: int, host_bytes: Sequence[int]) -> None:
+        """Prepare for steps of `step_bytes` of gradients, of which those on the host are listed."""
+        self.link.tuner.step_bytes = step_bytes
+        if host_bytes:
+            self._largest_bytes = max(self._largest_bytes, *host_bytes)
+            heap.keep_freed_memory(self._largest_bytes)
+
     def channel(self) -> int:
         """A new number to make keys from; the same on ranks that ask in the same order."""
         self._channels += 1
@@ -115,7 +123,8 @@ class World:
         if isinstance(out, DeviceArray):
             # Also without a source: the allocator gives out memory that queued kernels still use.
             reduction: Reduction = DeviceReduction(ready or out.device.record(), *fields)
-            self._progress.eager = True  # polling takes nothing from a model on a GPU
+            # Polling takes nothing from a model on a GPU.
+            self._progress.eager, self.link.tuner.sleep_s = True, 0.0
             self._submit(reduction, self.gpus)
         else:
             reduction = Reduction(*fields)

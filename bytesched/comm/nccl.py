@@ -88,6 +88,7 @@ class NcclCollectives:
 
     def __init__(self, link: Link, post: Post, wake: Callable[[], None]) -> None:
         self.tuner = CreditTuner()
+        self.tuner.sleep_s = 0.0
         self._link, self._post, self._wake = link, post, wake
         self._rank, self._size = link.rank, link.size
         self._launcher: Worker | None = None

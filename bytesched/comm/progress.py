@@ -19,10 +19,10 @@ from operator import itemgetter
 import numpy as np
 
 from bytesched.comm.link import Link
+from bytesched.core.credit import MAX_SLEEP_S
 
-IDLE_S = 0.02  # between polls when nothing is under way
+IDLE_S = 0.04  # between polls when nothing is under way
 WAITING_S = 50e-6  # the least, when a thread waits and its core is free
-MAX_SLEEP_S = 0.008
 SOCKET_BYTES = 2 << 20  # what the kernel moves for us between two polls
 QUIET_POLLS = 3
 

@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bytesched import heap
 from bytesched.comm import Plan
 from bytesched.core import avatars, default_partition_bytes, fuse, is_fast_link
 from bytesched.engine.arrays import Parameter
@@ -59,8 +58,7 @@ class Group:
         self._order: list[str] = []
         values = [p.var.data for p in optimizer.parameters.values()]
         self.total_bytes = sum(value.nbytes for value in values)
-        if on_host := [value.nbytes for value in values if isinstance(value, np.ndarray)]:
-            heap.keep_freed_memory(max(on_host))
+        self.host_bytes = [value.nbytes for value in values if isinstance(value, np.ndarray)]
         self.adopt(settings)
         averager().adopt(self)
 
@@ -105,7 +103,7 @@ class Averager:
     def adopt(self, group: Group) -> None:
         self.groups[group.channel] = group
         step_bytes = sum(each.total_bytes for each in self.groups.values())
-        connection().job.link.tuner.step_bytes = step_bytes
+        connection().job.expect(step_bytes, group.host_bytes)
         for leaf in group.names:
             leaf.watcher = group
             self._local[leaf] = None

@@ -10,29 +10,27 @@ from __future__ import annotations
 import functools
 import os
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
-from bytesched import heap
 from bytesched.comm import Gather, Transfer, World, world
-from bytesched.core import batch_bytes, is_fast_link
-from bytesched.torch import _private, adoption, ddp, guard, wire
-from bytesched.torch.buckets import NEVER, Bucket, Slot
+from bytesched.core import is_fast_link
+from bytesched.torch import _private, adoption, ddp, guard
+from bytesched.torch.buckets import Bucket, Slot
 from bytesched.torch.buffers import BufferSync, Place, buffer_places
 from bytesched.torch.compiled import Gates
-from bytesched.torch.forms import Dense, Factors
 from bytesched.torch.habits import Habits
 from bytesched.torch.layout import Layout
+from bytesched.torch.passes import Pass
 from bytesched.torch.preemption import Preemption
 from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.rounds import Round
 from bytesched.torch.settler import Settler
 from bytesched.torch.shipment import Shipment
-from bytesched.torch.survey import Survey, is_candidate, leaves
+from bytesched.torch.survey import leaves
 
 
 class Session:
@@ -47,27 +45,23 @@ class Session:
         self.may_be_mispaired = False  # whether the gradients were cleared meanwhile
         self.joining = False
         self.unchecked: list[Transfer] = []  # comparisons of step records
-        self.in_pass = False
         self._clipping = False  # whether any rank said so in the last round
         self._channel = job.channel()
         self._events = 0
-        self._fired: list[Slot] = []
-        self._ready: dict[Bucket, None] = {}  # complete, and waiting for more to leave with
-        self._ready_bytes = self._batch_bytes = 0
-        self._held: set[Bucket] = set()  # by no_sync
-        self._aliased: set[Bucket] = set()  # where the script holds an alias of a gradient
-        self._hooked: dict[Bucket, list[Tensor]] = {}  # where its hooks could take one
-        self._survey: Survey | None = None
-        self._candidates: list[Bucket] = []
+        self._pass: Pass | None = None  # while one runs
+        self._pass_s = 0.0
         self._places: list[Place] = []
         self._buffers: BufferSync | None = None
-        self._began_s = self._pass_s = 0.0
         _private.wrap_backward(self._backward)
         self.gates = Gates(self.layout, lambda: self.synchronize("compiled"))
         self.preemption = Preemption(job, self._position, self._is_quiet, self.synchronize)
         guard.between_layers = self.settler.settle_if_complete
         os.register_at_fork(before=self._before_fork)
         job.before_exit(self.drain)
+
+    @property
+    def in_pass(self) -> bool:
+        return self._pass is not None
 
     # Waiting
 
@@ -112,7 +106,7 @@ class Session:
         self.layout.drop(members)
         ddp.unschedule([param for param in before if id(param) not in self.layout.slots])
         if not self.layout.members:
-            self._candidates, self._places, self._clipping = [], [], False
+            self._places, self._clipping = [], False
 
     def _position(self) -> int | None:
         alive = any(member.optimizer() is not None for member in self.layout.members)
@@ -166,10 +160,9 @@ class Session:
         """Get ready for a new round."""
         self.drain()
         if self.layout.refresh():
-            self.job.link.tuner.step_bytes = sum(bucket.nbytes for bucket in self.layout.buckets)
-            if on_cpu := [b.nbytes for b in self.layout.buckets if b.device.type == "cpu"]:
-                heap.keep_freed_memory(max(on_cpu))
-            self._candidates = [bucket for bucket in self.layout.buckets if is_candidate(bucket)]
+            buckets = self.layout.buckets
+            on_cpu = [bucket.nbytes for bucket in buckets if bucket.device.type == "cpu"]
+            self.job.expect(sum(bucket.nbytes for bucket in buckets), on_cpu)
             quiet = {id(m) for s in ddp.shells if not s.broadcast_buffers for m in s.modules()}
             models = [member.model for member in self.layout.members if member.model is not None]
             self._places = buffer_places(model for model in models if id(model) not in quiet)
@@ -268,31 +261,11 @@ class Session:
             for member in list(self.layout.members):
                 adoption.follow_changes(self, member)
             self.prepare()
-            self._began_s = time.perf_counter()
-            self._held = self._held_buckets()
-            self._fired = []
-            self._batch_bytes = self._plan_batches()
-            self._aliased, self._hooked = set(), {}
-            for bucket in self.layout.buckets:
-                bucket.due = NEVER if bucket in self._held else bucket.expected
-                if _has_aliased_grad(bucket.params):
-                    self._hold_aliased(bucket)
-                if bucket.hooked:
-                    self._hooked[bucket] = bucket.hooked
-            candidates = [bucket for bucket in self._candidates if bucket not in self._held]
-            self._survey = Survey(roots, candidates, self.job.size, self._on_share)
-            self.in_pass = True
+            buckets, held = self.layout.buckets, self._held_buckets()
+            self._pass = Pass(self.job, roots, buckets, held, self._pass_s, self._pass_round)
 
-    def _hold_aliased(self, bucket: Bucket) -> None:
-        """A hook could write through the alias, unseen, until the pass ends."""
-        self._aliased.add(bucket)
-        bucket.due = NEVER
-
-    def _plan_batches(self) -> int:
-        if any(wire.is_on_gpu(bucket.params[0]) for bucket in self.layout.buckets):
-            return 0
-        tuner = self.job.link.tuner
-        return batch_bytes(tuner.step_bytes, tuner.bytes_per_s, self._pass_s)
+    def _pass_round(self) -> Round:
+        return self.round or self.open_round(self.next_key())
 
     def _held_buckets(self) -> set[Bucket]:
         members = {member for member in self.layout.members if member.no_sync_depth}
@@ -311,87 +284,35 @@ class Session:
 
     def _on_gradient(self, slot: Slot, param: Tensor) -> None:
         """The start barrier. Autograd calls this for every gradient, so it does little."""
-        if not self.in_pass:
+        if self._pass is None:
             # Something drove the autograd engine directly.
             self._begin(())
             _private.after_backward(self._end)
-        self._fired.append(slot)
-        bucket = slot.bucket
-        if bucket is not None:
-            bucket.due -= 1
-            if bucket.due <= 0:
-                assert self._survey is not None
-                unreached = None if bucket in self._ready or bucket.hooked else param
-                self._ready[bucket] = None
-                self._ready_bytes += bucket.nbytes
-                # Factors stand only for the gradient as it is now, whatever the timing.
-                if self._ready_bytes >= self._batch_bytes or self._survey.has_product(bucket):
-                    self._send_ready(unreached)
-
-    def _send_ready(self, unreached: Tensor | None = None) -> None:
-        """Hooks may have aliased any of the gradients, bar that of `unreached`, which is new."""
-        ready, self._ready, self._ready_bytes = self._ready, {}, 0
-        with guard.lock, _private.plain_context(), self.job.together():
-            for bucket in ready:
-                self._send(bucket, [param for param in bucket.params if param is not unreached])
-
-    def _send(self, bucket: Bucket, reachable: list[Tensor]) -> None:
-        assert self._survey is not None
-        shipment = (self.round or self.open_round(self.next_key())).shipments[bucket.index]
-        self._hooked.pop(bucket, None)
-        if shipment.sent is not None:
-            shipment.dirty |= shipment.sent.reads_gradients
-        elif _has_aliased_grad(reachable):
-            self._hold_aliased(bucket)
-        elif (factors := self._survey.factors(bucket)) is not None:
-            shipment.send(Factors(shipment, factors))
-        elif any(p.grad is not None and not p.grad.is_sparse for p in bucket.params):
-            shipment.send()
-        if self.job.recorder.enabled:
-            now_s, form = time.perf_counter(), (shipment.sent or Dense).label
-            fields = (bucket.nbytes, bucket.priority, form)
-            self.job.recorder.emit("ready", bucket.name, now_s, now_s, *fields)
-
-    def _on_share(self, bucket: Bucket, share: Tensor) -> None:
-        with guard.lock, _private.plain_context():
-            shipment = (self.round or self.open_round(self.next_key())).shipments[bucket.index]
-            if shipment.sent is None:
-                shipment.sent = form = shipment.forms["share"](shipment, share)
-                form.start()
+        assert self._pass is not None
+        self._pass.on_gradient(slot, param)
 
     def _end(self, roots: Sequence[Any] = (), failed: bool = False) -> None:
         with guard.lock, _private.plain_context():
-            assert self._survey is not None
-            self._survey.close()
-            self.in_pass = False
-            self._send_ready()
-            self._pass_s = time.perf_counter() - self._began_s
-            fired = Counter([slot.bucket for slot in self._fired if slot.bucket is not None])
-            for bucket, count in fired.items():
-                bucket.unsynced = True
-                bucket.expected = max(bucket.expected, count)
-            if self.round is None and self._held.issuperset(fired):
-                if fired or len(self._held) == len(self.layout.buckets):
+            ended, self._pass = self._pass, None
+            assert ended is not None
+            reached = ended.end()
+            self._pass_s = time.perf_counter() - ended.began_s
+            if self.round is None and reached <= ended.held:
+                if reached or len(ended.held) == len(self.layout.buckets):
                     return
                 if not self._stands_for_a_round(roots, failed):
                     self.unsure = True
                     return
-            round = self.round or self.open_round(self.next_key())
-            held = [bucket for bucket in self._held if bucket.unsynced]
+            round = self._pass_round()
+            held = [bucket for bucket in ended.held if bucket.unsynced]
             for bucket in held:
                 bucket.unsynced = False
-            unsent = [shipment.bucket for shipment in round.shipments if shipment.sent is None]
-            self._hooked.update({bucket: bucket.params for bucket in unsent})
-            self._aliased.update(
-                b for b, params in self._hooked.items() if _has_aliased_grad(params)
-            )
-            for bucket in self._aliased:
-                round.shipments[bucket.index].exposed = True
-            self.close_round(round, Record(Kind.ROUND, order=self._new_order()), waits=not failed)
+            ended.mark_exposed(round)
+            self.close_round(round, Record(Kind.ROUND, order=ended.new_order()), waits=not failed)
             for bucket in self.layout.buckets if failed else held:
                 bucket.unsynced = True
         if self.job.recorder.enabled:
-            self.job.recorder.emit("backward", "backward", self._began_s, time.perf_counter())
+            self.job.recorder.emit("backward", "backward", ended.began_s, time.perf_counter())
 
     def _stands_for_a_round(self, roots: Sequence[Any], failed: bool) -> bool:
         """For a pass that reached no parameter, and so may be one that this rank runs alone."""
@@ -402,17 +323,6 @@ class Session:
         losses = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]
         is_placeholder = not any(isinstance(leaf, Parameter) for leaf in leaves(roots))
         return is_placeholder and bool(losses) and not any(losses)  # for a batch that was empty
-
-    def _new_order(self) -> list[int] | None:
-        """Autograd completes gradients in the reverse of the order of first use."""
-        if all(slot.seen for slot in self._fired):
-            return None
-        return [slot.number for slot in dict.fromkeys(reversed(self._fired))]
-
-
-def _has_aliased_grad(params: Iterable[Tensor]) -> bool:
-    grads = [grad for param in params if (grad := param.grad) is not None]
-    return any(not grad.is_sparse and _private.has_alias(grad) for grad in grads)
 
 
 @functools.cache

@@ -18,9 +18,10 @@ from bytesched.core import (
     cut,
     fuse,
 )
-from bytesched.core.credit import MAX_CREDIT_BYTES, MIN_CREDIT_BYTES, QUEUE_S
+from bytesched.core.credit import MAX_CREDIT_BYTES, MAX_SLEEP_S, MIN_CREDIT_BYTES, QUEUE_S
 
 SEEDS = range(150)
+WINDOW_S = QUEUE_S + 2 * MAX_SLEEP_S
 
 
 def test_every_byte_is_sent_once_within_credit_and_by_priority():
@@ -146,7 +147,7 @@ def test_credit_follows_the_link(bytes_per_s):
     tuner, each_s = CreditTuner(), (1 << 20) / bytes_per_s
     for index in range(500):
         tuner.observe(1 << 20, index * each_s, (index + 1) * each_s)
-    wanted = np.clip(bytes_per_s * QUEUE_S, MIN_CREDIT_BYTES, MAX_CREDIT_BYTES)
+    wanted = np.clip(bytes_per_s * WINDOW_S, MIN_CREDIT_BYTES, MAX_CREDIT_BYTES)
     assert tuner.credit_bytes == pytest.approx(wanted, rel=0.01)
 
 
@@ -158,7 +159,7 @@ def test_the_rate_leaves_out_idle_time_and_counts_overlapping_deliveries_once():
     assert tuner.bytes_per_s == pytest.approx(100 << 20)
 
 
-@pytest.mark.parametrize(("bytes_per_s", "credit_bytes"), [(2e8, 3e6), (1e9, 1e9 * QUEUE_S)])
+@pytest.mark.parametrize(("bytes_per_s", "credit_bytes"), [(2e8, 3e6), (1e9, 1e9 * WINDOW_S)])
 def test_a_slow_link_queues_only_a_part_of_a_step(bytes_per_s, credit_bytes):
     tuner, each_s = CreditTuner(), (1 << 20) / bytes_per_s
     tuner.step_bytes = 18e6

@@ -177,7 +177,7 @@ def test_script_gives_the_reference(seed, monkeypatch):
     rng = random.Random(f"settings {seed}")
     own = random.Random(f"batches {seed} {bytesched.rank()}")  # timings decide, on each rank alone
     monkeypatch.setattr(
-        "bytesched.torch.session.batch_bytes", lambda total, *_: total * own.choice((0, 0.3, 2))
+        "bytesched.torch.passes.batch_bytes", lambda total, *_: total * own.choice((0, 0.3, 2))
     )
     width, autocast = rng.choice((3, 64, 128)), rng.random() < 0.1
     compare(

@@ -352,7 +352,7 @@ HOOKS = [
 @pytest.mark.parametrize("batch_bytes", [0, 600, 1 << 30])
 @same_as_reference
 def test_hooks_see_and_change_local_gradients(run, hook, batch_bytes, monkeypatch):
-    monkeypatch.setattr("bytesched.torch.session.batch_bytes", lambda *_: batch_bytes)
+    monkeypatch.setattr("bytesched.torch.passes.batch_bytes", lambda *_: batch_bytes)
     model, optimizer = run.start()
     run.fit(optimizer, model, 1)
     hook(run, model)
@@ -383,6 +383,18 @@ def test_hook_writes_through_an_alias_taken_while_its_bucket_was_incomplete(run)
     first.weight.register_hook(lambda _: views.pop().mul_(0.5).numel() and None)
     for _ in run.train(optimizer, nn.Sequential(first, model)):
         first_optimizer.step()
+
+
+@same_as_reference(partition=None)
+def test_hook_takes_an_alias_of_a_tied_gradient_whose_share_has_left(run):
+    model, optimizer = run.start(nn.Sequential(nn.Embedding(1024, 64), nn.Linear(64, 1024)))
+    model[1].weight, views = model[0].weight, []
+    model[0].weight.register_post_accumulate_grad_hook(lambda p: views.append(p.grad.data[1:]))
+    for _ in run.steps():
+        optimizer.zero_grad()
+        model(run.tokens(1024, 2)).square().mean().backward()
+        run.note(views.pop())
+        optimizer.step()
 
 
 @same_as_reference(partition=None)
