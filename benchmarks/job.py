@@ -26,6 +26,7 @@ Turn = tuple[timing.Timing, list[float]]  # with the losses
 
 # DDP rebuilds its buckets in its second step.
 DDP_SETUP_STEPS = 2
+LATER_WARMUP = 3  # of a contender's later turns, when the link has been measured
 
 
 class Job:
@@ -67,7 +68,9 @@ class Job:
         for turn in range(cell.turns):  # There and back, so that drift favours none.
             for name in names[:: (-1) ** turn]:
                 steps = cell.secondary_steps if name in cell.secondary else cell.steps
-                turns[name].append(self._train(name, dataclasses.replace(cell, steps=steps)))
+                warmup = min(cell.warmup, LATER_WARMUP) if turn else cell.warmup
+                part = dataclasses.replace(cell, warmup=warmup, steps=steps)
+                turns[name].append(self._train(name, part))
 
         runs = {"alone": alone}
         for name in names:

@@ -73,12 +73,26 @@ class Bfloat16:
     def encode(self, values: np.ndarray) -> tuple[Any, np.ndarray] | None:
         if not _ends_in_zeros(values, 0xFFFF):
             return None
-        packed = np.empty(values.size, np.uint16)
-        np.right_shift(values.view(np.uint32), 16, out=packed, casting="unsafe")
+        packed, bits = np.empty(values.size, np.uint16), _bits(values)
+        pairs, first, second = self._pairs(packed, bits)
+        np.right_shift(second, 16, out=pairs)
+        pairs |= first
+        if values.size % 2:
+            packed[-1] = bits[-1] >> 16
         return None, packed
 
     def decode(self, details: Any, packed: np.ndarray, out: np.ndarray) -> None:
-        np.left_shift(packed, 16, out=out.view(np.uint32), dtype=np.uint32)
+        pairs, first, second = self._pairs(packed, _bits(out))
+        np.bitwise_and(pairs, 0xFFFF0000, out=first)
+        np.left_shift(pairs, 16, out=second)
+        if out.size % 2:
+            _bits(out)[-1] = int(packed[-1]) << 16
+
+    @staticmethod
+    def _pairs(packed: np.ndarray, bits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A word holds a value from each half of the array, as NumPy's narrowing casts are slow."""
+        half = bits.size // 2
+        return packed[: 2 * half].view(np.uint32), bits[:half], bits[half : 2 * half]
 
 
 class Float16:

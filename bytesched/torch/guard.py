@@ -244,7 +244,8 @@ def arm() -> None:
         return disarm()
     _watch_native_calls()
     for kind, name, _, ours in _REPLACEMENTS:
-        setattr(kind, name, ours)
+        if vars(kind)[name] is not ours:  # setting one empties every subclass's caches
+            setattr(kind, name, ours)
     if not getattr(_thread, "armed", False):
         _private.insert_mode(mode)
         _thread.armed = True
