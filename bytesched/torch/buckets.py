@@ -171,6 +171,8 @@ def build_buckets(slots: Sequence[Slot], owners: int, fast_link: bool) -> list[B
     # Many tiny tensors take far longer to compute than to send: fewer messages beat more overlap.
     wanted_bytes = max(total_bytes // 16, 256 * len(slots))
     limit_bytes = max(MIN_FUSION_BYTES, min(MAX_FUSION_BYTES, wanted_bytes))
+    if fast_link and owners == 2:  # an equal share of every bucket would double the messages
+        owners = 1
     kinds: list[Hashable] = []
     for slot in slots:
         limit_bytes = min(limit_bytes, slot.members[-1].settings.partition or limit_bytes)
