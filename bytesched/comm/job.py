@@ -37,6 +37,7 @@ from bytesched.lineage import SERVING, tell_keeper
 from bytesched.settings import Settings
 
 URGENT = -1e9  # the priority of small messages that a rank is about to wait for
+LET_GO_S = 1.0
 
 
 class Starter(Carrier, Protocol):
@@ -192,6 +193,12 @@ class World:
     def wait_until(self, predicate: Callable[[], object]) -> None:
         """Block until `predicate()` holds. It is tested whenever a transfer ends."""
         self._waiters.wait_until(predicate)
+
+    def let_go(self) -> None:
+        """Give the progress thread a moment to drop its views of transfers that have ended."""
+        passed = self.promise("the progress thread")
+        self._progress.call(passed.release)
+        self._waiters.wait_until(lambda: passed.done, LET_GO_S)
 
     def before_exit(self, action: Callable[[], None]) -> None:
         """Run `action` when the script ends normally, while the peers can still be reached."""

@@ -40,6 +40,7 @@ class Slot:
     bucket: Bucket | None = None  # None until it has been trainable
     place: int = 0  # in that bucket
     seen: bool = False  # whether its place in the order of use has been observed
+    may_be_joined: bool = False  # whether its gradient has ever shared its memory
     hook: Any = None
     node: Any = None  # its AccumulateGrad, held so that the parameter's use count is steady
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bytesched.comm import World
@@ -41,6 +42,9 @@ class Pass:
         self._aliased: set[Bucket] = set()  # where the script holds an alias of a gradient
         for bucket in buckets:
             bucket.due = NEVER if bucket in held else bucket.expected
+        if aliased := [bucket for bucket in buckets if _has_aliased_grad(bucket.params)]:
+            job.let_go()  # the alias may be the transport's, of a mean that has only just arrived
+        for bucket in aliased:
             if _has_aliased_grad(bucket.params):
                 self._hold_aliased(bucket)
         candidates = [bucket for bucket in buckets if bucket not in held and is_candidate(bucket)]
@@ -50,6 +54,8 @@ class Pass:
         self.fired.append(slot)
         if (bucket := slot.bucket) is None:
             return
+        if (slot.may_be_joined or not slot.seen) and not bucket.hooked:
+            slot.may_be_joined |= _separate(param)
         bucket.due -= 1
         if bucket.due <= 0:
             unreached = None if bucket in self._ready or bucket.hooked else param
@@ -87,6 +93,8 @@ class Pass:
         """A hook could write through the alias, unseen, until the pass ends."""
         self._aliased.add(bucket)
         bucket.due = NEVER
+        for slot in bucket.slots:
+            slot.may_be_joined = True
 
     def _send_ready(self, unreached: Tensor | None = None) -> None:
         """Hooks may have aliased any of the gradients, bar that of `unreached`, which is new."""
@@ -116,6 +124,21 @@ class Pass:
             if shipment.sent is None:
                 shipment.sent = form = shipment.forms["share"](shipment, share)
                 form.start()
+
+
+def _separate(param: Tensor) -> bool:
+    """Give a new gradient memory of its own, if it is a slice. Returns whether it was one.
+
+    Weights that `cat` or `stack` joined, or cuDNN's RNNs, get slices of one gradient. Those would
+    pass for aliases that the script holds. One that the script put there has been added to.
+    """
+    with _private.plain_context():
+        grad = param.grad
+        if grad is None or grad.layout is not torch.strided or _private.version(grad):
+            return False
+        if is_slice := grad.untyped_storage().nbytes() > grad.nbytes:
+            grad.data = grad.clone()
+    return is_slice
 
 
 def _has_aliased_grad(params: Iterable[Tensor]) -> bool:

@@ -288,6 +288,31 @@ def test_unusual_backward_pass(run, backward):
         optimizer.step()
 
 
+@same_as_reference
+def test_joined_weights_keep_the_overlap(run):
+    model, optimizer = run.start()
+    for step in run.steps(4):
+        optimizer.zero_grad(set_to_none=step < 2)
+        joined_weights(run, model, optimizer)
+        run.loss(model).backward()
+        optimizer.step()
+    if run.scheduled:
+        assert "alias" not in optimizer.stats()["wait_s_by_cause"]
+
+
+@same_as_reference
+def test_hook_gives_gradients_slices_of_the_scripts_buffer(run):
+    model, optimizer = run.start()
+    flat = torch.zeros(2, WIDTH, WIDTH, device=run.device)
+
+    def provide(_):
+        model[0].weight.grad, model[2].weight.grad = flat.zero_()
+
+    model[4].bias.register_hook(provide)
+    for _ in run.train(optimizer, model):
+        run.note(flat)
+
+
 def clamping(run, model):
     for param in model.parameters():
         param.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
