@@ -57,7 +57,7 @@ def to_host(value: Any) -> np.ndarray:
             f"Expected an array of numbers, but got {type(value).__name__} of {array.dtype}. "
             "Use broadcast_object for other values."
         )
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def like(array: np.ndarray, example: Any) -> Any:

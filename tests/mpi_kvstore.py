@@ -94,6 +94,12 @@ def test_pytorch_tensors_in_lists(world_size):
     assert kinds <= {torch.Tensor}
 
 
+def test_either_byte_order(world_size):
+    store, value = KVStore(), np.arange(3, dtype=np.dtype("f4").newbyteorder())
+    store.init("w", value)
+    assert store.push_pull("w", value, out=value).tolist() == [0, world_size, 2 * world_size]
+
+
 def test_mistakes_are_named_and_use_up_no_round(world_size):
     store = KVStore(combine="max")
     store.init("n", np.zeros(2, int))

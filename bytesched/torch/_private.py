@@ -89,6 +89,11 @@ def allow_foreach(kind: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(kind)
 
 
+def wrap_nested_tensor(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Its native constructor reads tensors with no look at their class, or at modes."""
+    _C._nested.nested_tensor = wrap(_C._nested.nested_tensor)
+
+
 # The stack of function modes
 
 
@@ -154,10 +159,12 @@ def product_input(node: Any) -> tuple[Tensor, int] | None:
     None for other nodes, and where reading `x` would run a hook, such as a recomputation.
     """
     kind = type(node).__name__
-    if kind == "AddmmBackward0" and node._saved_alpha == 1:
-        return None if _has_hook(node._raw_saved_mat1) else (node._saved_mat1, 2)
-    if kind == "MmBackward0":
-        return None if _has_hook(node._raw_saved_self) else (node._saved_self, 1)
+    # `x` may have been freed or overwritten, if the pass is not going to reach this node.
+    with contextlib.suppress(RuntimeError):
+        if kind == "AddmmBackward0" and node._saved_alpha == 1:
+            return None if _has_hook(node._raw_saved_mat1) else (node._saved_mat1, 2)
+        if kind == "MmBackward0":
+            return None if _has_hook(node._raw_saved_self) else (node._saved_self, 1)
     return None
 
 

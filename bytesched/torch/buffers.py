@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from bytesched.comm import Gather, Plan, Transfer, World
 from bytesched.signals import UNDISTURBED
@@ -44,6 +45,23 @@ def buffer_places(models: Iterable[nn.Module]) -> list[Place]:
     chosen = (model for model in models if model in models_with_buffers)
     modules = {id(module): module for model in chosen for module in model.modules()}
     return list(map(_private.buffer_table, modules.values()))
+
+
+_originals = WeakIdKeyDictionary()  # for each buffer that stands in for one which a graph held
+
+
+def put_back(model: nn.Module | None) -> None:
+    """Return to the buffers that the script may have kept. No graph outlives its model's step."""
+    if model is None or not _originals:
+        return
+    with guard.lock, _private.plain_context():
+        for table in buffer_places([model]):
+            guard.settle(buffer for _, buffer in table.items())
+            for name, buffer in table.items():
+                original = None if buffer is None else _originals.get(buffer)
+                if original is not None and original.shape == buffer.shape:
+                    overwrite(original, buffer)
+                    table[name] = original
 
 
 class Offer(NamedTuple):
@@ -79,7 +97,9 @@ class BufferSync:
         for label, buffer in self._buffers.items():
             if buffer.nbytes >= LARGE_BYTES:
                 data = as_bytes(buffer)
-                digests[label] = xxhash.xxh3_128_digest(data.numpy().data) if data.is_cpu else None
+                # After `numpy()`, the script could no longer resize it.
+                on_host = np.from_dlpack(data).data if data.is_cpu else None
+                digests[label] = None if on_host is None else xxhash.xxh3_128_digest(on_host)
                 if offers:
                     self._large[label] = data.to("cpu", copy=True)
             elif offers:
@@ -159,3 +179,4 @@ class BufferSync:
             elif table[name] is buffer and not torch.equal(buffer, value.to(buffer.device)):
                 # Autograd may have saved it for a backward pass that is still to come.
                 table[name] = replaced.setdefault(id(buffer), torch.empty_like(buffer).copy_(value))
+                _originals[table[name]] = _originals.get(buffer, buffer)

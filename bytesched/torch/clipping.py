@@ -81,8 +81,7 @@ def _measured_by_owners(session: Session, buckets: list[Bucket]) -> dict[Bucket,
     round = session.round
     if round is None or not round.clipping:
         return {}
-    session.settler.block(lambda: round.measured.done, round.measured.name, "clip")
-    round.measured.wait()
+    session.settler.block_on(round.measured, "clip")
     return {
         bucket: round.block_sums[bucket.index]
         for bucket in buckets

@@ -218,6 +218,7 @@ def _watch_native_calls() -> None:
     """These hand tensors to C++ with no look at their class."""
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         kind.__call__ = _settling(kind.__call__)  # type: ignore[method-assign]
+    _private.wrap_nested_tensor(_settling)
     # Below `Function.apply`, since scripts keep that bound method from before.
     base: Any = torch.autograd.Function.__base__
     base.apply = classmethod(_settling(lambda cls, *a, **k: super(base, cls).apply(*a, **k)))

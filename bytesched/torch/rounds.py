@@ -8,7 +8,7 @@ is still owed. That happens on the progress thread, since the script may by then
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bytesched.comm import Gather, Transfer, World
 from bytesched.torch import _private, guard
-from bytesched.torch.buckets import Bucket
+from bytesched.torch.buckets import Bucket, Slot
 from bytesched.torch.forms import Form
 from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.settler import Settler
@@ -29,6 +29,7 @@ class Round:
         self,
         job: World,
         key: tuple[int, int],
+        number: int,
         buckets: Sequence[Bucket],
         settler: Settler,
         clipping: bool,
@@ -39,7 +40,7 @@ class Round:
         With `scatters`, the buckets of sharded optimizers are pushed and not pulled.
         """
         self.job, self.key, self.clipping, self.scatters = job, key, clipping, scatters
-        self._homes = settler.homes
+        self._number, self._homes = number, settler.homes
         self.records: list[Record] = []
         self.sparse: dict[int, Tensor] = {}  # slot: the mean of its sparse contributions
         self.resolved = job.promise("the end of a backward pass")
@@ -78,6 +79,7 @@ class Round:
             bucket.unsynced = False
             if shipment.sent is not None:
                 record.sent[bucket.index] = (shipment.sent.label, shipment.sent.details())
+                self._mark(bucket.slots)
             if shipment.dirty:
                 record.dirty.append(bucket.index)
             for slot, grad in zip(bucket.slots, shipment.grads, strict=True):
@@ -136,15 +138,22 @@ class Round:
             sent = [record.sent.get(index, (None, None)) for record in records]
             labels, details = zip(*sent, strict=True)
             shipment.final = final = self._agree(shipment, set(labels), index in dirty)
+            if self.sparse:
+                self._mark(slot for slot in shipment.bucket.slots if slot.number in self.sparse)
             if final is None:
                 shipment.arrival.release()
             else:
                 finals.append(final)
+                self._mark(shipment.bucket.slots)
                 self.track(shipment.arrival)
                 final.complete(details, shipment.arrival.release)
         self._measure([form for form in finals if form.owned is not None])
         self.resolved.release()
         self._release()
+
+    def _mark(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            slot.round = self._number
 
     @staticmethod
     def _agree(shipment: Shipment, labels: set[str | None], dirty: bool) -> Form | None:

@@ -79,8 +79,7 @@ class Session:
         """Synchronize, and let every transfer of the last round end."""
         self.synchronize()
         if (round := self.round) is not None and not self.in_pass:
-            self.settler.block(lambda: round.ended.done, round.ended.name, "other")
-            round.ended.wait()
+            self.settler.block_on(round.ended)
 
     def drain(self) -> None:
         """Quiesce, and draw what follows from the last round's records."""
@@ -168,11 +167,11 @@ class Session:
             self._places = buffer_places(model for model in models if id(model) not in quiet)
 
     def open_round(self, key: Any) -> Round:
-        job = self.job
-        self.round = Round(
-            job, key, self.layout.buckets, self.settler, self._clipping, scatters=not self.joining
-        )
         self.rounds += 1
+        buckets, scatters = self.layout.buckets, not self.joining
+        self.round = Round(
+            self.job, key, self.rounds, buckets, self.settler, self._clipping, scatters
+        )
         return self.round
 
     def _sync_buffers(self, round: Round, may_lead: bool = True) -> None:
@@ -217,8 +216,7 @@ class Session:
         slots = self.layout.slots.values() if missing else ()
         if any(slot.number in missing and slot.param.requires_grad for slot in slots):
             # Whether `.grad` is None must be right at once, and only the peers know.
-            self.settler.block(lambda: round.resolved.done, round.resolved.name, "other")
-            round.resolved.wait()
+            self.settler.block_on(round.resolved)
             round.fill_missing(record.missing)
         self.settler.wait_all("alias", exposed)
         if self._buffers is not None:

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from bytesched.comm import World
+from bytesched.comm import Transfer, World
 from bytesched.signals import UNDISTURBED
 from bytesched.torch import _private, guard
 from bytesched.torch.habits import Habits
@@ -51,6 +51,11 @@ class Settler:
         self._habits.charge(cause, end_s - start_s)
         if self._job.recorder.enabled:
             self._job.recorder.emit("wait", name, start_s, end_s)
+
+    def block_on(self, transfer: Transfer, cause: str = "other") -> None:
+        """Sleep until `transfer` has ended, and raise its error if it has one."""
+        self.block(lambda: transfer.done, transfer.name, cause)
+        transfer.wait()
 
     def settle_arrived(self) -> bool:
         """Deliver and update all that has arrived, in one batch. Returns whether anything had."""

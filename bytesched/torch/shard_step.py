@@ -65,8 +65,7 @@ def _commit(session: Session, member: Member, key: Hashable) -> None:
     slots = [session.layout.slots[id(param)] for param in member.group_params()]
     idle = {slot.number for slot in slots if slot.param.grad is None}
     gather = session.job.gather_async(key, (session.layout.digest, idle), "a step")
-    session.settler.block(lambda: gather.done, gather.name, "other")
-    gather.wait()
+    session.settler.block_on(gather)
     digests, idles = zip(*gather.objects(), strict=True)
     for rank, theirs in enumerate(idles):
         if theirs != idles[0]:

@@ -13,6 +13,8 @@ from torch.optim import Optimizer
 from bytesched.comm import World, world
 from bytesched.errors import UsageError
 from bytesched.torch import _private, adoption, deferral, guard, replicate, scalers, shard_step
+from bytesched.torch.buckets import Bucket
+from bytesched.torch.buffers import put_back
 from bytesched.torch.member import Member, plain_options
 from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.session import Session, session
@@ -27,6 +29,11 @@ def whole_step(optimizer: Optimizer, closure: Closure, args: Any, kwargs: Any) -
 
 
 def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: Any) -> Any:
+    if session.in_pass:
+        raise UsageError(
+            "step() was called during a backward pass, where gradients have not been averaged "
+            "yet. Call it after backward(): each update still runs as its gradient arrives."
+        )
     optimizer = member.require_optimizer()
     shards = member.shards is not None and not session.joining
     defers = shards or (can_defer(optimizer) and not args and not kwargs)
@@ -57,6 +64,7 @@ def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: 
                 guard.arm()
                 result = whole_step(optimizer, None, args, kwargs)
                 loss = result if closure is None else loss
+    put_back(member.model)
     member.end_step(session.rounds)
     session.habits.step()
     session.leave()
@@ -75,8 +83,16 @@ def catch_up(session: Session, member: Member) -> None:
 
     They come from `no_sync()` or were set by hand, or this rank's pass reached no parameter.
     """
-    fresh = session.rounds > member.rounds_at_step
-    if fresh and not any(bucket.unsynced for bucket in member.buckets(session.layout.buckets)):
+    buckets = member.buckets(session.layout.buckets)
+    fresh = _has_been_sent(member, buckets)
+    if not fresh and session.rounds > member.rounds_at_step:  # those may have been another's
+        if session.round is not None:
+            session.settler.block_on(session.round.resolved)
+        fresh = _has_been_sent(member, buckets)
+        if not fresh and all(param.grad is None for param in member.group_params()):
+            session.unsure = True  # a peer that has gradients will begin the round
+            return
+    if fresh and not any(bucket.unsynced for bucket in buckets):
         return
     with _private.plain_context():
         session.prepare()
@@ -84,6 +100,10 @@ def catch_up(session: Session, member: Member) -> None:
             bucket.unsynced |= not fresh
         session.close_round(session.open_round(session.next_key()), Record(Kind.ROUND, late=True))
     session.unsure = True
+
+
+def _has_been_sent(member: Member, buckets: list[Bucket]) -> bool:
+    return any(slot.round > member.rounds_at_step for bucket in buckets for slot in bucket.slots)
 
 
 def _announce(session: Session, member: Member) -> None:
@@ -113,8 +133,7 @@ def _meet(session: Session, record: Record) -> list[Record]:
     while True:
         key = session.next_key()
         gather = session.publish(record)
-        session.settler.block(lambda: gather.done, gather.name, "other")  # noqa: B023
-        gather.wait()
+        session.settler.block_on(gather)
         records = gather.objects()
         if common_kind(records) is not Kind.ROUND:
             return records

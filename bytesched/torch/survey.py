@@ -101,7 +101,8 @@ class Survey:
             return
         rows, columns = bucket.params[0].shape
         tokens = len(found[0]) * self._ranks
-        if tokens <= MAX_TOKENS and MIN_SAVING * tokens * (rows + columns) <= 2 * rows * columns:
+        saves = MIN_SAVING * tokens * (rows + columns) <= 2 * rows * columns
+        if 0 < tokens <= MAX_TOKENS and saves:
             hook = partial(self._product, bucket, found[0], index, transposed)
             self._handles[bucket] = node.register_hook(hook)
 

@@ -48,6 +48,8 @@ def test_numbers_and_strided_arrays(world_size):
     assert bytesched.allreduce(1j * rank, op="sum") == 1j * sum(range(world_size))
     grid = np.arange(6000).reshape(60, 100).T[::2]
     np.testing.assert_array_equal(bytesched.allreduce(grid, op="sum"), grid * world_size)
+    swapped = grid.astype(grid.dtype.newbyteorder())
+    np.testing.assert_array_equal(bytesched.allreduce(swapped, op="sum"), grid * world_size)
 
 
 @pytest.mark.parametrize("count", [3, 400_000])

@@ -13,6 +13,8 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
+from bytesched import UsageError
+
 RANKS = (3,)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -238,6 +240,32 @@ def test_two_optimizers_in_a_gan(run, style):
         forger.step()
 
 
+@pytest.mark.parametrize("ranks", [(0, 1, 2), (1,), ()], ids=str)
+@pytest.mark.parametrize("first", [0, 1])
+@same_as_reference
+def test_gradients_set_by_hand_after_another_optimizers_backward_pass(run, ranks, first):
+    (model, usual), (other, by_hand) = run.start(), run.start()
+    for _ in run.steps():
+        usual.zero_grad()
+        by_hand.zero_grad()
+        run.loss(model).backward()
+        grads = torch.autograd.grad(run.loss(other), list(other.parameters()))
+        for param, grad in zip(other.parameters(), grads, strict=True):
+            param.grad = grad if run.rank in ranks else None
+        for optimizer in (usual, by_hand)[:: -1 if first else 1]:
+            optimizer.step()
+
+
+def test_step_during_a_backward_pass_is_refused():
+    def script(run):
+        model, optimizer = run.start()
+        model[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        with pytest.raises(UsageError, match="during a backward pass"):
+            run.loss(model).backward()
+
+    outcome(script)
+
+
 @same_as_reference
 def test_two_optimizers_on_the_same_parameters(run):
     model, first = run.start()
@@ -341,6 +369,26 @@ def test_buffer_that_autograd_saved_is_not_written(run):
         for loss in losses:
             loss.backward()
         optimizer.step()
+
+
+@pytest.mark.parametrize("keep", [lambda mean: mean, lambda mean: mean[1:]], ids=["itself", "view"])
+@same_as_reference
+def test_buffer_that_the_script_keeps_stays_the_models(run, keep):
+    model, optimizer = run.start(normalised())
+    kept = keep(model[1].running_mean)
+    for _ in run.steps():
+        optimizer.zero_grad()
+        for loss in [run.loss(model), run.loss(model)]:
+            loss.backward()
+        optimizer.step()
+        run.note(kept)
+
+
+@same_as_reference
+def test_large_buffer_can_be_resized(run):
+    model, optimizer = run.start(nn.Sequential(mlp(), Memory(1 << 18)))
+    for step in run.train(optimizer, model):
+        model[1].in_place.resize_((2 + step) << 18).fill_(run.rank)
 
 
 @same_as_reference

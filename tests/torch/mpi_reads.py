@@ -180,6 +180,7 @@ READS = {
     "pickle": lambda t: pickle.loads(pickle.dumps(t)),
     "save": saved,
     "foreach": lambda t: torch._foreach_norm([t]),
+    "nested": lambda t: torch.nested.nested_tensor([t]).unbind(),
     "inference": inferred,
     "thread": lambda t: on_a_thread(lambda: t * 1),
     "func_grad": lambda t: torch.func.grad(lambda w: w.square().sum())(t),

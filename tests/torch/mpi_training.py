@@ -223,6 +223,16 @@ def test_factors_stand_only_where_they_are_small_and_whole_on_every_rank(loss, l
 
 
 @several
+@pytest.mark.parametrize("idle", [(1,), range(4)], ids=["one", "all"])
+def test_layer_that_gets_no_tokens(idle):
+    def script(run):
+        layer, optimizer = run.start(nn.Linear(512, 512))
+        run.fit(optimizer, lambda: layer(run.batch(2 * (run.rank not in idle), 512)).sum())
+
+    compare(script, ["push_pull"], partition=None)
+
+
+@several
 def test_ranks_that_round_a_product_differently_stay_identical(monkeypatch):
     def rounds_up(block, *args, **options):
         torch.addmm(block, *args, **options, out=block).mul_(1 + 1e-6)

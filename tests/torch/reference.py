@@ -48,7 +48,7 @@ def pack(tensor):
     if tensor is None:
         return None
     dense = tensor.detach().to_dense().resolve_conj().cpu()
-    data = dense.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+    data = np.from_dlpack(dense.reshape(-1).contiguous().view(torch.uint8)).tobytes()
     return data, dense.dtype, dense.shape, tensor.is_sparse and tensor.sparse_dim()
 
 
@@ -70,6 +70,7 @@ class Reference:
         self.rank, self.size = communicator().rank, communicator().size
         self.wrapped = []  # weak references to optimizers, with their models
         self.known = {}  # parameters, by id
+        self.averaged_in = {}  # for each of them, the last round in which it had a gradient
         self.depth = self.no_sync_depth = self.rounds = 0
 
     def __enter__(self):
@@ -91,7 +92,8 @@ class Reference:
             if closure is not None:
                 result = stock_step(self.averaging(optimizer, closure), **options)
             else:
-                if stepped_at[0] == self.rounds or self.unsent:  # set by hand, or under no_sync
+                latest = max(self.averaged_in.get(id(param), 0) for param in own(optimizer))
+                if latest <= stepped_at[0] or self.unsent:  # set by hand, or under no_sync
                     self.average()
                 result = stock_step(**options)
             stepped_at[0] = self.rounds
@@ -152,6 +154,7 @@ class Reference:
         for param, *parts in zip(params, *(grads for grads, _ in active), strict=True):
             if parts := [part for part in parts if part is not None]:
                 self.set_mean(param, parts)
+                self.averaged_in[id(param)] = self.rounds + 1
         overwrite(self.buffers(), active[0][1])
         self.rounds, self.unsent = self.rounds + 1, False
 

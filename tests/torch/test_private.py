@@ -180,6 +180,14 @@ def test_product_input():
         assert _private.product_input(other.grad_fn) is None
 
 
+def test_product_input_that_is_gone():
+    x, weight = torch.ones(3, 2), nn.Parameter(torch.ones(2, 2))
+    freed, overwritten = x @ weight, x @ weight
+    freed.sum().backward()
+    x.zero_()
+    assert [_private.product_input(y.grad_fn) for y in (freed, overwritten)] == [None, None]
+
+
 def test_buffer_table_is_the_modules_own():
     module, mean = nn.BatchNorm1d(1), torch.ones(1)
     _private.buffer_table(module)["running_mean"] = mean
