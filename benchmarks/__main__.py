@@ -146,11 +146,11 @@ def _measure(cells: list[Cell], output: Path, options: argparse.Namespace) -> No
 
 
 def _with_known_bucket(cell: Cell, output: Path) -> Cell:
-    """Spare the trial on a shaped link that the suite has tried, and where hosts share cores."""
+    """Spare the trial for loops that the suite has tried plain, and where hosts share cores."""
     [tried] = [each for each in SUITE if each.model == cell.model] or [cell]
     if cell.ranks > 2:
         tried = dataclasses.replace(cell, ranks=2)
-    elif not cell.load or LOOPS[cell.loop].compile or tried.key == cell.key:
+    elif not cell.load or LOOPS[cell.loop].compile or cell.loop == "plain":
         return cell
     record = results.load(output).get(tried.key, {})
     return dataclasses.replace(cell, bucket_mb=record.get("bucket_mb"))

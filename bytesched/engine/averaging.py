@@ -54,6 +54,7 @@ class Group:
         self.optimizer, self.channel = optimizer, channel
         self.names = {p.leaf: name for name, p in optimizer.parameters.items()}
         self.steps = 0
+        self.averaged = False  # whether a pass has carried any of its gradients since its step
         self.buckets: dict[Leaf, Bucket] = {}  # empty until a pass has shown the order of use
         self._order: list[str] = []
         values = [p.var.data for p in optimizer.parameters.values()]
@@ -123,10 +124,16 @@ class Averager:
             return None
         return self._start(leaves)
 
-    def catch_up(self, passes_seen: int) -> None:
-        """Stand in for a pass if there was none since then, or the latest was under no_sync."""
-        if self._behind or self.passes == passes_seen:
+    def catch_up(self, group: Group) -> None:
+        """Stand in for passes that ran under no_sync, or only on peers, before `group`'s step."""
+        while self._behind or not group.averaged:
+            (stand_in := self._start(())).end()
+            if not stand_in.was_real:
+                break
+        if not group.averaged:  # any gradients were set by hand
+            self._local.update(dict.fromkeys(group.names))
             self._start(()).end()
+        group.averaged = False
 
     def _start(self, leaves: Sequence[Leaf]) -> _Pass:
         coming, earlier = dict.fromkeys(leaves), []
@@ -154,11 +161,13 @@ class _Pass:
         # A bucket leaves early only if this pass computes all of it. Else it needs the records.
         self._computed: Counter[int] = Counter()
         self._posted: set[int] = set()
+        self.was_real = False  # whether some rank ran a backward pass; known once it has ended
         for leaf in (*coming, *earlier):
             assert isinstance(leaf.watcher, Group)
             records[leaf.watcher.channel].names.append(leaf.watcher.names[leaf])
         fast_link = is_fast_link(self._job.link.tuner.bytes_per_s, owner.fast_link)
-        self._records = self._job.gather_async(self._key, (records, fast_link), "a backward pass")
+        mine = (records, fast_link, bool(coming))
+        self._records = self._job.gather_async(self._key, mine, "a backward pass")
 
     def gradient_ready(self, leaf: Leaf) -> None:
         group = leaf.watcher
@@ -171,7 +180,8 @@ class _Pass:
 
     def end(self) -> None:
         self._records.wait()
-        by_rank, fast_links = zip(*self._records.objects(), strict=True)
+        by_rank, fast_links, real = zip(*self._records.objects(), strict=True)
+        self.was_real = any(real)
         for channel, group in self._groups.items():
             # An optimizer whose model is gone may have been collected on some ranks only.
             records = [records.get(channel) for records in by_rank]
@@ -181,6 +191,7 @@ class _Pass:
                     "Give all ranks the same options, and the same number of backward passes.",
                 )
                 self._post_rest(group, names)
+                group.averaged = True
         averager().fast_link = fast_links[0]
         if self._job.recorder.enabled:
             self._job.recorder.emit("backward", "backward", self._started_s, time.perf_counter())

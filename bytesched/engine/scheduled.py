@@ -26,7 +26,7 @@ class ScheduledOptimizer:
     Keywords are settings. Every attribute of the wrapped optimizer can be read and set here.
     """
 
-    __slots__ = ("_group", "_job", "_passes_seen", "optimizer")
+    __slots__ = ("_group", "_job", "optimizer")
 
     def __init__(self, optimizer: Optimizer, **settings: Any) -> None:
         if not isinstance(optimizer, Optimizer):
@@ -51,14 +51,12 @@ class ScheduledOptimizer:
             )
             self._follow_rank_0()
             self._group = Group(optimizer, resolved, channel)
-            self._passes_seen = averager().passes
 
     def step(self) -> None:
         """Push the updates and return. Each runs when its gradient has arrived."""
         started_s, group, recorder = time.perf_counter(), self._group, self._job.recorder
         if group:
-            averager().catch_up(self._passes_seen)
-            self._passes_seen = averager().passes
+            averager().catch_up(group)
             group.steps += 1
             self._trace(group)
         self.optimizer.step()

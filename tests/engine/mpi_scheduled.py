@@ -144,6 +144,22 @@ def test_optimizers_may_be_several_and_be_replaced():
     compare(loop)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_gradients_set_by_hand_are_averaged_in_the_step(order):
+    rank, size = bytesched.rank(), bytesched.size()
+    usual, by_hand = E.Parameter(np.zeros(3)), E.Parameter(np.zeros(3))
+    optimizers = [E.ScheduledOptimizer(E.SGD({"w": p}, 1)) for p in (usual, by_hand)]
+    for step in range(3):
+        if step == 2 or (step == 1 and rank == 0):
+            usual.sum().backward()
+        by_hand.grad = np.full(3, rank)
+        for optimizer in optimizers[::order]:
+            optimizer.step()
+            optimizer.zero_grad()
+    np.testing.assert_allclose(usual.numpy(), -1 - 1 / size)
+    np.testing.assert_allclose(by_hand.numpy(), -3 * (size - 1) / 2)
+
+
 def test_rank_0_alone_saves_and_resumes(mpi_tmp_path):
     def run(parameters, optimizer, steps):
         for step in steps:
