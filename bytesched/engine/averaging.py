@@ -17,7 +17,7 @@ import itertools
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,7 +132,7 @@ class Averager:
                 break
         if not group.averaged:  # any gradients were set by hand
             self._local.update(dict.fromkeys(group.names))
-            self._start(()).end()
+            self._start(()).end(by_hand=True)
         group.averaged = False
 
     def _start(self, leaves: Sequence[Leaf]) -> _Pass:
@@ -178,31 +178,35 @@ class _Pass:
             if self._computed[id(bucket)] == len(bucket.parameters):
                 self._post(group, bucket, bucket.parameters)
 
-    def end(self) -> None:
+    def end(self, by_hand: bool = False) -> None:
         self._records.wait()
         by_rank, fast_links, real = zip(*self._records.objects(), strict=True)
         self.was_real = any(real)
+        carried: set[Leaf] = set()
         for channel, group in self._groups.items():
             # An optimizer whose model is gone may have been collected on some ranks only.
             records = [records.get(channel) for records in by_rank]
-            if all(records) and (names := [name for r in records for name in r.names]):
+            if all(records):
                 require_same(
                     [record.facts for record in records],
                     "Give all ranks the same options, and the same number of backward passes.",
                 )
-                self._post_rest(group, names)
-                group.averaged = True
+                if names := [name for record in records for name in record.names]:
+                    carried.update(self._post_rest(group, names))
+        for group in () if by_hand else self._groups.values():
+            group.averaged |= not carried.isdisjoint(group.names)
         averager().fast_link = fast_links[0]
         if self._job.recorder.enabled:
             self._job.recorder.emit("backward", "backward", self._started_s, time.perf_counter())
 
-    def _post_rest(self, group: Group, names: Sequence[str]) -> None:
+    def _post_rest(self, group: Group, names: Sequence[str]) -> Iterable[Leaf]:
         if not group.buckets:
             group.lay_out(names)
         wanted = {group.optimizer.parameters[name].leaf: None for name in names}
         for bucket in map(group.buckets.__getitem__, wanted):
             if id(bucket) not in self._posted:
                 self._post(group, bucket, [p for p in bucket.parameters if p.leaf in wanted])
+        return wanted
 
     def _post(self, group: Group, bucket: Bucket, wanted: Sequence[Parameter]) -> None:
         """Average the gradients of `wanted`, which is the same part of `bucket` on all ranks."""

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from bytesched.errors import UsageError
 from bytesched.torch import _private, ddp, guard, replicate, wire
 from bytesched.torch.buckets import memory_order
-from bytesched.torch.buffers import models_with_buffers
+from bytesched.torch.buffers import models_with_buffers, note_views
 from bytesched.torch.member import Member, plain_options
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ def adopt(session: Session, member: Member) -> None:
             member.rounds_at_step = session.rounds
         if buffers and member.model is not None:
             models_with_buffers.add(member.model)
+            note_views(buffer for _, buffer in buffers)
         session.prepare()
 
 

@@ -41,7 +41,7 @@ class Slot:
     place: int = 0  # in that bucket
     seen: bool = False  # whether its place in the order of use has been observed
     may_be_joined: bool = False  # whether its gradient has ever shared its memory
-    round: int = 0  # the latest in which some rank sent its gradient
+    round: int = 0  # the latest that averaged what a backward pass left in its bucket
     hook: Any = None
     node: Any = None  # its AccumulateGrad, held so that the parameter's use count is steady
 

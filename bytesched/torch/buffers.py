@@ -48,6 +48,15 @@ def buffer_places(models: Iterable[nn.Module]) -> list[Place]:
 
 
 _originals = WeakIdKeyDictionary()  # for each buffer that stands in for one which a graph held
+_viewed = WeakIdKeyDictionary()  # buffers of which the script, not a graph, holds a view
+
+
+def note_views(buffers: Iterable[Tensor]) -> None:
+    """Call this where no graph is waiting for its backward pass."""
+    for buffer in buffers:
+        held = buffer.layout == torch.strided and _private.native_holders(buffer)
+        if held and _private.has_alias(buffer):
+            _viewed[buffer] = True
 
 
 def put_back(model: nn.Module | None) -> None:
@@ -62,6 +71,7 @@ def put_back(model: nn.Module | None) -> None:
                 if original is not None and original.shape == buffer.shape:
                     overwrite(original, buffer)
                     table[name] = original
+                    note_views([original])
 
 
 class Offer(NamedTuple):
@@ -174,7 +184,7 @@ class BufferSync:
         for label in values.keys() & buffers.keys():
             place, name, shape, _ = label
             table, buffer, value = self._places[place], buffers[label], values[label].view(shape)
-            if not _private.native_holders(buffer) or _is_scripted(buffer):
+            if not _private.native_holders(buffer) or buffer in _viewed or _is_scripted(buffer):
                 overwrite(buffer, value)
             elif table[name] is buffer and not torch.equal(buffer, value.to(buffer.device)):
                 # Autograd may have saved it for a backward pass that is still to come.

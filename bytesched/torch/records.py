@@ -30,6 +30,7 @@ class Record:
     # A round:
     digest: bytes = b""  # of the layout
     sent: dict[int, tuple[str, Any]] = field(default_factory=dict)  # bucket: form, details
+    fresh: list[int] = field(default_factory=list)  # buckets that no round has averaged as they are
     dirty: list[int] = field(default_factory=list)  # buckets that changed after they were sent
     missing: list[int] = field(default_factory=list)  # slots with no dense gradient
     sparse: dict[int, Any] = field(default_factory=dict)  # slot: its sparse gradient
@@ -38,6 +39,7 @@ class Record:
     clipped: bool = False  # whether the last step used the fast clip
     fast_link: bool = False  # whether larger partitions would pay
     late: bool = False  # whether step() sent it, because backward reached no parameter here
+    by_hand: bool = False  # whether no pass made the gradients that it is for
     # A step:
     options: list[dict[str, Any]] | None = None  # each group's; None inside join()
     gradients: list[Any] | None = None  # as the script left them, for ranks that were late

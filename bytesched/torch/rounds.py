@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bytesched.comm import Gather, Transfer, World
 from bytesched.torch import _private, guard
-from bytesched.torch.buckets import Bucket, Slot
+from bytesched.torch.buckets import Bucket
 from bytesched.torch.forms import Form
 from bytesched.torch.records import Kind, Record, common_kind
 from bytesched.torch.settler import Settler
@@ -76,10 +76,11 @@ class Round:
                 exposed.append(shipment)
             if sends and shipment.sent is None and bucket.unsynced and _any(shipment.grads):
                 shipment.send()
+            if bucket.unsynced or shipment.sent is not None:
+                record.fresh.append(bucket.index)
             bucket.unsynced = False
             if shipment.sent is not None:
                 record.sent[bucket.index] = (shipment.sent.label, shipment.sent.details())
-                self._mark(bucket.slots)
             if shipment.dirty:
                 record.dirty.append(bucket.index)
             for slot, grad in zip(bucket.slots, shipment.grads, strict=True):
@@ -87,6 +88,7 @@ class Round:
                     record.missing.append(slot.number)
                     if slot.param.grad is not None:
                         record.sparse[slot.number] = _sparse_parts(slot.param.grad)
+        self._mark([record] if sends else [])
         return exposed
 
     def stand_aside(self) -> None:
@@ -128,7 +130,10 @@ class Round:
 
     def _resolve(self, records: list[Record]) -> None:
         self.records = records
-        for number in {number for record in records for number in record.sparse}:
+        self._mark(records)
+        if numbers := {number for record in records for number in record.sparse}:
+            numbers &= {slot.number for bucket in self._fresh(records) for slot in bucket.slots}
+        for number in numbers:
             parts = [record.sparse[number] for record in records if number in record.sparse]
             self.sparse[number] = _sparse_mean(parts, self.job.size)
         dirty = {index for record in records for index in record.dirty}
@@ -138,22 +143,24 @@ class Round:
             sent = [record.sent.get(index, (None, None)) for record in records]
             labels, details = zip(*sent, strict=True)
             shipment.final = final = self._agree(shipment, set(labels), index in dirty)
-            if self.sparse:
-                self._mark(slot for slot in shipment.bucket.slots if slot.number in self.sparse)
             if final is None:
                 shipment.arrival.release()
             else:
                 finals.append(final)
-                self._mark(shipment.bucket.slots)
                 self.track(shipment.arrival)
                 final.complete(details, shipment.arrival.release)
         self._measure([form for form in finals if form.owned is not None])
         self.resolved.release()
         self._release()
 
-    def _mark(self, slots: Iterable[Slot]) -> None:
-        for slot in slots:
-            slot.round = self._number
+    def _fresh(self, records: Iterable[Record]) -> list[Bucket]:
+        indices = {index for record in records for index in record.fresh}
+        return [self.shipments[index].bucket for index in indices]
+
+    def _mark(self, records: Iterable[Record]) -> None:
+        for bucket in self._fresh(record for record in records if not record.by_hand):
+            for slot in bucket.slots:
+                slot.round = self._number
 
     @staticmethod
     def _agree(shipment: Shipment, labels: set[str | None], dirty: bool) -> Form | None:

@@ -302,6 +302,7 @@ class Session:
                     self.unsure = True
                     return
             round = self._pass_round()
+            self._include_unreached(reached - ended.held, ended.held)
             held = [bucket for bucket in ended.held if bucket.unsynced]
             for bucket in held:
                 bucket.unsynced = False
@@ -311,6 +312,13 @@ class Session:
                 bucket.unsynced = True
         if self.job.recorder.enabled:
             self.job.recorder.emit("backward", "backward", ended.began_s, time.perf_counter())
+
+    def _include_unreached(self, reached: set[Bucket], held: set[Bucket]) -> None:
+        """A pass averages all gradients of the optimizers that it reaches, even any set by hand."""
+        for member in self.layout.members if len(reached) < len(self.layout.buckets) else ():
+            if not reached.isdisjoint(buckets := member.buckets(self.layout.buckets)):
+                for bucket in buckets:
+                    bucket.unsynced |= bucket not in held
 
     def _stands_for_a_round(self, roots: Sequence[Any], failed: bool) -> bool:
         """For a pass that reached no parameter, and so may be one that this rank runs alone."""

@@ -92,13 +92,15 @@ def catch_up(session: Session, member: Member) -> None:
         if not fresh and all(param.grad is None for param in member.group_params()):
             session.unsure = True  # a peer that has gradients will begin the round
             return
-    if fresh and not any(bucket.unsynced for bucket in buckets):
+    unsynced = any(bucket.unsynced for bucket in buckets)
+    if fresh and not unsynced:
         return
     with _private.plain_context():
+        record = Record(Kind.ROUND, late=True, by_hand=not unsynced)
         session.prepare()
         for bucket in member.buckets(session.layout.buckets):
             bucket.unsynced |= not fresh
-        session.close_round(session.open_round(session.next_key()), Record(Kind.ROUND, late=True))
+        session.close_round(session.open_round(session.next_key()), record)
     session.unsure = True
 
 

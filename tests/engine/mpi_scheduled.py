@@ -144,6 +144,27 @@ def test_optimizers_may_be_several_and_be_replaced():
     compare(loop)
 
 
+def test_a_rank_without_a_batch_follows_two_optimizers_in_turn():
+    weights = [E.Parameter(np.zeros(3)) for _ in range(2)]
+    optimizers = [E.ScheduledOptimizer(E.SGD({"w": weight}, 1)) for weight in weights]
+    for weight, optimizer in [*zip(weights, optimizers, strict=True)] * 2:
+        optimizer.zero_grad()
+        if bytesched.rank() == 0:
+            weight.sum().backward()
+        optimizer.step()
+    np.testing.assert_allclose([weight.numpy() for weight in weights], -2 / bytesched.size())
+
+
+@several
+def test_the_older_of_two_optimizers_on_one_parameter_is_checked_too():
+    weight = E.Parameter(np.zeros(3))
+    older, _newer = (E.ScheduledOptimizer(E.SGD({"w": weight}, 1)) for _ in range(2))
+    older.lr += bytesched.rank()
+    with pytest.raises(bytesched.UsageError, match="rank 1: lr is 2"):
+        weight.sum().backward()
+    older.lr = 1
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_gradients_set_by_hand_are_averaged_in_the_step(order):
     rank, size = bytesched.rank(), bytesched.size()

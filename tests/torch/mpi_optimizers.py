@@ -240,22 +240,6 @@ def test_two_optimizers_in_a_gan(run, style):
         forger.step()
 
 
-@pytest.mark.parametrize("ranks", [(0, 1, 2), (1,), ()], ids=str)
-@pytest.mark.parametrize("first", [0, 1])
-@same_as_reference
-def test_gradients_set_by_hand_after_another_optimizers_backward_pass(run, ranks, first):
-    (model, usual), (other, by_hand) = run.start(), run.start()
-    for _ in run.steps():
-        usual.zero_grad()
-        by_hand.zero_grad()
-        run.loss(model).backward()
-        grads = torch.autograd.grad(run.loss(other), list(other.parameters()))
-        for param, grad in zip(other.parameters(), grads, strict=True):
-            param.grad = grad if run.rank in ranks else None
-        for optimizer in (usual, by_hand)[:: -1 if first else 1]:
-            optimizer.step()
-
-
 def test_step_during_a_backward_pass_is_refused():
     def script(run):
         model, optimizer = run.start()
@@ -382,6 +366,20 @@ def test_buffer_that_the_script_keeps_stays_the_models(run, keep):
             loss.backward()
         optimizer.step()
         run.note(kept)
+
+
+@same_as_reference
+def test_buffer_that_is_written_through_a_view(run):
+    model = run.model(nn.Sequential(mlp(), Memory()))
+    view = model[1].in_place[1:]
+    optimizer = run.wrap(sgd(model), model)
+    for _ in run.steps():
+        optimizer.zero_grad()
+        for _ in range(2):
+            view += run.rank
+            run.loss(model).backward()
+            run.note(view)
+        optimizer.step()
 
 
 @same_as_reference

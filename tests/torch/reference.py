@@ -70,7 +70,8 @@ class Reference:
         self.rank, self.size = communicator().rank, communicator().size
         self.wrapped = []  # weak references to optimizers, with their models
         self.known = {}  # parameters, by id
-        self.averaged_in = {}  # for each of them, the last round in which it had a gradient
+        self.reached = set()  # the ids of those that a pass has reached since the last round
+        self.averaged_in = {}  # for each of them, the last round for which some rank's pass did
         self.depth = self.no_sync_depth = self.rounds = 0
 
     def __enter__(self):
@@ -136,27 +137,38 @@ class Reference:
 
     def backward(self, *args, **options):
         self.depth += 1
+        hooks = [
+            param.register_post_accumulate_grad_hook(lambda p: self.reached.add(id(p)))
+            for param in self.params()
+            if param.requires_grad
+        ]
         try:
             self.stock_backward(*args, **options)
         finally:
+            for hook in hooks:
+                hook.remove()
             self.depth -= 1
             if not self.depth and self.wrapped:
                 self.unsent = True
                 if not self.no_sync_depth:
                     self.average()
 
-    def average(self):
+    def params(self):
         for optimizer, _ in self.wrapped:  # the script may have added to the groups directly
             self.known.update((id(p), p) for p in (own(optimizer()) if optimizer() else ()))
-        params = list(self.known.values())
-        mine = [pack(param.grad) for param in params], [pack(b) for b in self.buffers()]
+        return list(self.known.values())
+
+    def average(self):
+        params = self.params()
+        reached = [index for index, param in enumerate(params) if id(param) in self.reached]
+        mine = [pack(param.grad) for param in params], [pack(b) for b in self.buffers()], reached
         active = [theirs for theirs in allgather(mine) if theirs is not None]
-        for param, *parts in zip(params, *(grads for grads, _ in active), strict=True):
+        for param, *parts in zip(params, *(grads for grads, *_ in active), strict=True):
             if parts := [part for part in parts if part is not None]:
                 self.set_mean(param, parts)
-                self.averaged_in[id(param)] = self.rounds + 1
         overwrite(self.buffers(), active[0][1])
-        self.rounds, self.unsent = self.rounds + 1, False
+        self.rounds, self.unsent, self.reached = self.rounds + 1, False, set()
+        self.averaged_in |= {id(params[i]): self.rounds for *_, theirs in active for i in theirs}
 
     def set_mean(self, param, parts):
         dtype = parts[0][1]
