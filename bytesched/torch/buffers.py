@@ -41,10 +41,8 @@ def _is_scripted(buffer: Tensor) -> bool:
     return any(held is buffer for table in tables for _, held in table.items())
 
 
-def buffer_places(models: Iterable[nn.Module]) -> list[Place]:
-    chosen = (model for model in models if model in models_with_buffers)
-    modules = {id(module): module for model in chosen for module in model.modules()}
-    return list(map(_private.buffer_table, modules.values()))
+def buffer_places(model: nn.Module) -> list[Place]:
+    return list(map(_private.buffer_table, model.modules())) if model in models_with_buffers else []
 
 
 _originals = WeakIdKeyDictionary()  # for each buffer that stands in for one which a graph held
@@ -64,7 +62,7 @@ def put_back(model: nn.Module | None) -> None:
     if model is None or not _originals:
         return
     with guard.lock, _private.plain_context():
-        for table in buffer_places([model]):
+        for table in buffer_places(model):
             guard.settle(buffer for _, buffer in table.items())
             for name, buffer in table.items():
                 original = None if buffer is None else _originals.get(buffer)

@@ -16,6 +16,7 @@ from bytesched.torch import ddp
 
 if TYPE_CHECKING:
     from bytesched.torch.buckets import Bucket
+    from bytesched.torch.buffers import Place
     from bytesched.torch.shard_state import Shards
     from bytesched.torch.shipment import Shipment
 
@@ -25,7 +26,8 @@ class Member:
 
     def __init__(self, optimizer: Optimizer, model: nn.Module | None, settings: Settings) -> None:
         self.optimizer = weakref.ref(optimizer)
-        self.model = model
+        self._model = None if model is None else weakref.ref(model)  # it may hold its optimizer
+        self.places: list[Place] = []  # its buffers, which peers may send after the model has gone
         self.settings = settings
         self.shards: Shards | None = None  # under `shard_optimizer`
         self.number = -1  # the same on all ranks
@@ -35,6 +37,10 @@ class Member:
         self.rounds_at_step = 0
         self.steps = self.overlapped_steps = 0
         self.clipped = self.clipped_before = False  # by the fast clip: in this step, in the last
+
+    @property
+    def model(self) -> nn.Module | None:
+        return None if self._model is None else self._model()
 
     def require_optimizer(self) -> Optimizer:
         optimizer = self.optimizer()

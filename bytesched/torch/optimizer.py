@@ -20,7 +20,7 @@ from bytesched.torch.member import Member
 from bytesched.torch.session import Session, session
 from bytesched.torch.shard_state import Shards, require_shardable
 
-_OWN = {"_inner", "_member", "_session", "_job", "_at_wrap"}
+_OWN = {"_inner", "_model", "_member", "_session", "_job", "_at_wrap"}
 
 
 class ScheduledOptimizer(Optimizer):
@@ -43,7 +43,7 @@ class ScheduledOptimizer(Optimizer):
                 f"ScheduledOptimizer's second argument is the model, not {type(model).__name__}. "
                 "For several modules, pass torch.nn.ModuleList([...])."
             )
-        self._inner = optimizer
+        self._inner, self._model = optimizer, model  # the member holds neither
         self._job = job = world()
         self._member = Member(optimizer, model, settings_module.resolve(job.settings, **settings))
         self._session = session() if job.size > 1 else None

@@ -163,8 +163,11 @@ class Session:
             on_cpu = [bucket.nbytes for bucket in buckets if bucket.device.type == "cpu"]
             self.job.expect(sum(bucket.nbytes for bucket in buckets), on_cpu)
             quiet = {id(m) for s in ddp.shells if not s.broadcast_buffers for m in s.modules()}
-            models = [member.model for member in self.layout.members if member.model is not None]
-            self._places = buffer_places(model for model in models if id(model) not in quiet)
+            for member in self.layout.members:
+                if (model := member.model) is not None:
+                    member.places = [] if id(model) in quiet else buffer_places(model)
+            places = {id(place): place for member in self.layout.members for place in member.places}
+            self._places = list(places.values())
 
     def open_round(self, key: Any) -> Round:
         self.rounds += 1

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
 from bytesched import UsageError
+from bytesched.torch import ScheduledOptimizer
 
 RANKS = (3,)
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -264,6 +267,23 @@ def test_new_optimizer_each_epoch(run):
     for epoch in range(3):
         optimizer = run.wrap(sgd(model, lr=0.1 / (1 + epoch)), model, keep=epoch == 2)
         run.fit(optimizer, model, 2)
+
+
+def test_model_that_holds_its_optimizer_is_freed():
+    def script(run):
+        model, optimizer = run.start(normalised())
+        old = run.model(normalised())
+        old.optimizer = ScheduledOptimizer(sgd(old), old)
+        run.fit(old.optimizer, old)
+        weight = weakref.ref(old[0].weight)
+        del old
+        for step in run.train(optimizer, model, 5):
+            if step == run.rank:
+                gc.collect()
+        gc.collect()
+        assert weight() is None
+
+    assert len(set(allgather(digest(outcome(script)["weights"])))) == 1
 
 
 @same_as_reference
