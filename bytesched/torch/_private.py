@@ -283,6 +283,23 @@ def called_from_compiled_code() -> bool:
     return frame is not None
 
 
+# CUDA
+
+
+def stream_address(index: int) -> int:
+    """Of a GPU's current stream, in a twentieth of the time that `current_stream` takes."""
+    return int(_C._cuda_getCurrentRawStream(index))
+
+
+def is_inductor(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch._inductor.")
+
+
+def inductor_has_graphs() -> bool:
+    """Whether compiled code may return memory that its next forward pass takes back."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
 # Dynamo: compiling
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]

@@ -13,6 +13,8 @@ ADVICE = {
     "TorchScript) cannot be guarded, so it is waited for; keep a clone() instead",
     "optimizer": "this optimizer, or a step hook on it, needs all gradients at once; an "
     "optimizer from torch.optim without hooks keeps the overlap",
+    "graph": "replaying a CUDA graph waits for the whole exchange; "
+    "torch.compile(mode='reduce-overhead') keeps the overlap",
     "compiled": "compiled code that inspects a weight's type or enters a function mode, such "
     "as `with torch.device(...)`, makes all compiled code wait on entry; move that out of it",
 }

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bytesched.comm import World
 from bytesched.core import batch_bytes
-from bytesched.torch import _private, guard, wire
+from bytesched.torch import _private, guard, streams, wire
 from bytesched.torch.buckets import NEVER, Bucket, Slot
 from bytesched.torch.forms import Dense, Factors
 from bytesched.torch.rounds import Round
@@ -36,7 +36,13 @@ class Pass:
         self._job, self._round = job, round
         self._ready: dict[Bucket, float] = {}  # since when; these wait for more to leave with
         self._ready_bytes = self._batch_bytes = 0
-        if not any(wire.is_on_gpu(bucket.params[0]) for bucket in buckets):
+        self._writers: streams.Writers | None = None
+        self._borrowers: set[Slot] = set()  # whose new gradients may lie in a CUDA graph's memory
+        if on_gpu := [bucket for bucket in buckets if wire.is_on_gpu(bucket.params[0])]:
+            self._writers = streams.Writers()
+            if _private.inductor_has_graphs():
+                self._borrowers = {s for b in on_gpu for s in b.slots if s.param.grad is None}
+        else:
             tuner = job.link.tuner
             self._batch_bytes = batch_bytes(tuner.step_bytes, tuner.bytes_per_s, last_pass_s)
         self._aliased: set[Bucket] = set()  # where the script holds an alias of a gradient
@@ -54,7 +60,11 @@ class Pass:
         self.fired.append(slot)
         if (bucket := slot.bucket) is None:
             return
-        if (slot.may_be_joined or not slot.seen) and not bucket.hooked:
+        if self._writers is not None:
+            self._writers.note(bucket.device)
+        if slot in self._borrowers:
+            self._take_over(slot, bucket)
+        elif (slot.may_be_joined or not slot.seen) and not bucket.hooked:
             slot.may_be_joined |= _separate(param)
         bucket.due -= 1
         if bucket.due <= 0:
@@ -89,6 +99,17 @@ class Pass:
             return None
         return [slot.number for slot in dict.fromkeys(reversed(self.fired))]
 
+    def _take_over(self, slot: Slot, bucket: Bucket) -> None:
+        """Move a gradient out of memory that the next forward pass would overwrite."""
+        self._borrowers.remove(slot)
+        with _private.plain_context():
+            if (grad := slot.param.grad) is None or grad.is_sparse:
+                return
+            if bucket.hooked and _private.has_alias(grad):
+                self._hold_aliased(bucket)
+            else:
+                grad.data = grad.clone()
+
     def _hold_aliased(self, bucket: Bucket) -> None:
         """A hook could write through the alias, unseen, until the pass ends."""
         self._aliased.add(bucket)
@@ -99,6 +120,8 @@ class Pass:
     def _send_ready(self, unreached: Tensor | None = None) -> None:
         """Hooks may have aliased any of the gradients, bar that of `unreached`, which is new."""
         ready, self._ready, self._ready_bytes = self._ready, {}, 0
+        if self._writers is not None:
+            self._writers.join()
         with guard.lock, _private.plain_context(), self._job.together():
             for bucket, ready_s in ready.items():
                 reachable = [param for param in bucket.params if param is not unreached]

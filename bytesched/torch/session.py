@@ -18,7 +18,7 @@ from torch.nn import Parameter
 
 from bytesched.comm import Gather, Transfer, World, world
 from bytesched.core import is_fast_link
-from bytesched.torch import _private, adoption, ddp, guard
+from bytesched.torch import _private, adoption, cuda_graphs, ddp, guard
 from bytesched.torch.buckets import Bucket, Slot
 from bytesched.torch.buffers import BufferSync, Place, buffer_places
 from bytesched.torch.compiled import Gates
@@ -55,6 +55,7 @@ class Session:
         _private.wrap_backward(self._backward)
         self.gates = Gates(self.layout, lambda: self.synchronize("compiled"))
         self.preemption = Preemption(job, self._position, self._is_quiet, self.synchronize)
+        cuda_graphs.watch(self.synchronize, self.quiesce)
         guard.between_layers = self.settler.settle_if_complete
         os.register_at_fork(before=self._before_fork)
         job.before_exit(self.drain)
@@ -235,6 +236,10 @@ class Session:
 
     def _backward(self, run: Callable[[], Any], roots: Sequence[Any]) -> Any:
         members = self.layout.members
+        if cuda_graphs.is_capturing():
+            if self._reaches_a_parameter(roots):
+                raise cuda_graphs.refusal("backward()")
+            return run()
         if self.in_pass or all(member.optimizer() is None for member in members):
             self.synchronize()
             self.retire()
@@ -323,10 +328,13 @@ class Session:
                 for bucket in buckets:
                     bucket.unsynced |= bucket not in held
 
+    def _reaches_a_parameter(self, roots: Sequence[Any]) -> bool:
+        return any(id(leaf) in self.layout.slots for leaf in leaves(roots))
+
     def _stands_for_a_round(self, roots: Sequence[Any], failed: bool) -> bool:
         """For a pass that reached no parameter, and so may be one that this rank runs alone."""
         if failed:
-            return any(id(leaf) in self.layout.slots for leaf in leaves(roots))
+            return self._reaches_a_parameter(roots)
         if self.unsure:  # the script has turned to some other model
             return False
         losses = [root for root in roots if isinstance(root, Tensor) and root.numel() == 1]

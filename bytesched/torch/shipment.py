@@ -20,7 +20,7 @@ from torch import Tensor
 
 from bytesched.comm import Transfer
 from bytesched.comm.device import Fence
-from bytesched.torch import _private, guard
+from bytesched.torch import _private, cuda_graphs, guard
 from bytesched.torch.buckets import NEVER, Bucket
 from bytesched.torch.forms import FORMS, Form
 from bytesched.torch.shard_forms import SHARDED_FORMS
@@ -154,7 +154,8 @@ class Shipment:
         """Whether `grad` can take the mean's memory in place of a copy."""
         same = grad.stride() == mean.stride() and grad.dtype == mean.dtype
         # The parameter is one holder. Another, such as a DLPack capsule, may keep its address.
-        return same and not _private.has_alias(grad) and _private.native_holders(grad) <= 1
+        held = _private.has_alias(grad) or _private.native_holders(grad) > 1
+        return same and not held and not cuda_graphs.in_use
 
     def finish(self) -> None:
         """Release the tensors, after `deliver` and the update."""

@@ -12,7 +12,16 @@ from torch.optim import Optimizer
 
 from bytesched.comm import World, world
 from bytesched.errors import UsageError
-from bytesched.torch import _private, adoption, deferral, guard, replicate, scalers, shard_step
+from bytesched.torch import (
+    _private,
+    adoption,
+    cuda_graphs,
+    deferral,
+    guard,
+    replicate,
+    scalers,
+    shard_step,
+)
 from bytesched.torch.buckets import Bucket
 from bytesched.torch.buffers import put_back
 from bytesched.torch.member import Member, plain_options
@@ -34,6 +43,8 @@ def step(session: Session, member: Member, closure: Closure, args: Any, kwargs: 
             "step() was called during a backward pass, where gradients have not been averaged "
             "yet. Call it after backward(): each update still runs as its gradient arrives."
         )
+    if cuda_graphs.is_capturing():
+        raise cuda_graphs.refusal("step()")
     optimizer = member.require_optimizer()
     shards = member.shards is not None and not session.joining
     defers = shards or (can_defer(optimizer) and not args and not kwargs)

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from bytesched.torch import _private
+
 gpus: set[int] = set()  # those whose tensors travel
 _followers: set[Any] = set()  # streams that have waited for another since the pass ended
 
@@ -55,6 +57,26 @@ class Homes:
             for home in self._streams:
                 if follower != home:
                     follower.wait_stream(home)
+
+
+class Writers:
+    """The streams on which one backward pass has written gradients. A bucket may span several."""
+
+    def __init__(self) -> None:
+        self._streams: dict[tuple[int, int], Any] = {}  # by GPU and address
+
+    def note(self, device: torch.device) -> None:
+        """The current stream has written one."""
+        if device.type == "cuda":
+            key = device.index, _private.stream_address(device.index)
+            if key not in self._streams:
+                self._streams[key] = torch.cuda.current_stream(device)
+
+    def join(self) -> None:
+        """Make the current streams wait for the others."""
+        for (index, address), writer in list(self._streams.items()):
+            if address != _private.stream_address(index):
+                torch.cuda.current_stream(index).wait_stream(writer)
 
 
 @functools.cache

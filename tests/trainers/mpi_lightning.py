@@ -102,10 +102,10 @@ def fit(strategy, folder, module=Regressor, resume=None, **options):
     model = module()
     defaults = {"max_epochs": 2, "logger": False, "enable_checkpointing": False}
     if type(strategy) is DDPStrategy:
-        defaults["devices"] = bytesched.size()
+        strategy.parallel_devices = [bytesched.device()] * bytesched.size()
     trainer = L.Trainer(
         strategy=strategy,
-        accelerator="cpu",
+        accelerator=bytesched.device().type,
         default_root_dir=folder,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -38,7 +38,8 @@ def gpt2(dtype=torch.float64):
 
 def make(kind, folder, model=None, **options):
     defaults = {"num_train_epochs": 2, "per_device_train_batch_size": 4, "learning_rate": 0.01}
-    defaults |= {"weight_decay": 0.1, "logging_steps": 2, "save_strategy": "no", "use_cpu": True}
+    defaults |= {"weight_decay": 0.1, "logging_steps": 2, "save_strategy": "no"}
+    defaults["use_cpu"] = bytesched.device().type == "cpu"
     args = transformers.Seq2SeqTrainingArguments(folder, disable_tqdm=True, **defaults | options)
     return kind(model or gpt2(), args, train_dataset=dataset(), eval_dataset=dataset())
 
@@ -134,7 +135,9 @@ def test_a_trainer_trains_twice_and_leaves_an_ordinary_model(mpi_tmp_path):
         trainer.train()
     assert_same(*trainers)
     if bytesched.rank() == 0:
-        trainer.model(dataset()[0]["input_ids"][None]).logits.sum().backward()
+        trainer.model(
+            dataset()[0]["input_ids"][None].to(trainer.args.device)
+        ).logits.sum().backward()
     torch.nn.parallel.DistributedDataParallel(trainer.model)
 
 
