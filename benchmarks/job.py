@@ -157,11 +157,13 @@ class Job:
 def _summarise(*turns: Turn) -> Record:
     """The same on all ranks."""
     (first, losses), times_s = turns[0], [s for each, _ in turns for s in each.times_s]
-    measured = dataclasses.replace(first, times_s=times_s)
+    cpu_s = statistics.mean(each.cpu_s for each, _ in turns)
+    measured = dataclasses.replace(first, times_s=times_s, cpu_s=cpu_s)
     timings, curves = zip(*_gather((measured, losses)), strict=True)
     return {
         "step_s": statistics.mean(each.step_s for each in timings),
         "fastest_s": statistics.mean(min(each.times_s) for each in timings),
+        "cpu_s": max(each.cpu_s for each in timings),
         "step_bytes": round(max(each.step_bytes for each in timings)),
         "steps": len(measured.times_s),
         "warmup": len(losses) - len(first.times_s),
@@ -177,6 +179,8 @@ def _describe(name: str, run: Record, ddp: Record | None = None) -> str:
         line += f"  {ddp['step_s'] / run['step_s']:.2f}x tuned DDP's speed"
     if "limit_s" in run:
         line += f"  {run['step_s'] / run['limit_s']:.2f}x its limit"
+    if run["cpu_s"]:
+        line += f"  {run['cpu_s']:.3f} s computing"
     return line if run.get("agrees", True) else f"{line}  LOSSES DIFFER"
 
 

@@ -12,6 +12,7 @@ Step = Callable[[], object]
 class Timing:
     times_s: list[float]
     step_bytes: float
+    cpu_s: float = 0.0  # of this thread in a step: it shows how fast the machine was then
 
     @property
     def step_s(self) -> float:
@@ -27,9 +28,10 @@ def time_steps(
     """
     for _ in range(warmup):
         step()
-    before = sent_bytes()
+    before, before_s = sent_bytes(), time.thread_time()
     times_s = [_seconds(step) for _ in range(steps)]
-    return Timing(times_s, (sent_bytes() - before) / steps)
+    cpu_s = (time.thread_time() - before_s) / steps
+    return Timing(times_s, (sent_bytes() - before) / steps, cpu_s)
 
 
 def time_pair(first: Step, second: Step, *, warmup: int, steps: int) -> tuple[Timing, Timing]:
