@@ -66,7 +66,7 @@ def check_host(host: Record) -> Iterator[Finding]:
         yield Finding("warning", name, text, remedy)
     if 0 < len(gpus) < ranks:
         text = "ranks share a GPU, so they take turns and cannot use NCCL"
-        yield Finding("warning", name, text, f"Give this host {len(gpus)} slots.")
+        yield Finding("warning", name, text, f"Give this host slots={len(gpus)}.")
 
 
 def check_versions(hosts: list[Record]) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bytesched.core import cut, fuse
 from bytesched.settings import Settings
-from bytesched.torch import _private, norms
+from bytesched.torch import _private, norms, wire
 from bytesched.torch.shard_split import Split
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from bytesched.torch.shipment import Shipment
 
 MIN_FUSION_BYTES, MAX_FUSION_BYTES = 32 << 10, 512 << 10
+MIN_GPU_FUSION_BYTES, MAX_GPU_FUSION_BYTES = 1 << 20, 32 << 20
+GPU_BUCKETS = 6
 NEVER = 1 << 60
 
 
@@ -166,13 +168,20 @@ def _split(slots: Sequence[Slot]) -> Split | None:
     return Split(shards[-1].ownership, slots) if shards and len(shards) == len(stepping) else None
 
 
+def _fusion_bytes(total_bytes: int, tensors: int, on_gpu: bool) -> int:
+    if on_gpu:  # a copy costs next to nothing there, and each transfer holds up the host
+        return max(MIN_GPU_FUSION_BYTES, min(MAX_GPU_FUSION_BYTES, total_bytes // GPU_BUCKETS))
+    # Many tiny tensors take far longer to compute than to send: fewer messages beat more overlap.
+    wanted_bytes = max(total_bytes // 16, 256 * tensors)
+    return max(MIN_FUSION_BYTES, min(MAX_FUSION_BYTES, wanted_bytes))
+
+
 def build_buckets(slots: Sequence[Slot], owners: int, fast_link: bool) -> list[Bucket]:
     """Bucket `slots`, which are in order of first use."""
     sizes = [slot.param.numel() * slot.dtype.itemsize for slot in slots]
     total_bytes = sum(sizes)
-    # Many tiny tensors take far longer to compute than to send: fewer messages beat more overlap.
-    wanted_bytes = max(total_bytes // 16, 256 * len(slots))
-    limit_bytes = max(MIN_FUSION_BYTES, min(MAX_FUSION_BYTES, wanted_bytes))
+    on_gpu = any(wire.is_on_gpu(slot.param) for slot in slots)
+    limit_bytes = _fusion_bytes(total_bytes, len(slots), on_gpu)
     if fast_link and owners == 2:  # an equal share of every bucket would double the messages
         owners = 1
     kinds: list[Hashable] = []
@@ -184,7 +193,7 @@ def build_buckets(slots: Sequence[Slot], owners: int, fast_link: bool) -> list[B
     turn = 0
     for indices in fuse(sizes, kinds, limit_bytes):
         settings = slots[indices[0]].members[-1].settings
-        partition_bytes = settings.partition_bytes(total_bytes, fast_link)
+        partition_bytes = settings.partition_bytes(total_bytes, fast_link or on_gpu)
         bucket = Bucket(
             len(buckets), [slots[i] for i in indices], settings, partition_bytes, owners
         )

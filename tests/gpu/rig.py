@@ -19,6 +19,17 @@ BUSY_KERNEL = """extern "C" __global__ void busy(long long cycles) {
 def pytest_configure():
     if "RANK" in os.environ:
         allow_sharing()
+        if "NCCL_HOSTID" in os.environ:
+            _ignore_device_ids()
+
+
+def _ignore_device_ids():
+    """Accelerate takes the local rank for the number of a GPU."""
+    import torch.distributed as dist
+
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"
+    barrier = dist.barrier
+    dist.barrier = lambda *args, device_ids=None, **kwargs: barrier(*args, **kwargs)
 
 
 def has_gpu():

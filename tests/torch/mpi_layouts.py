@@ -64,7 +64,7 @@ def test_mixed_types(run):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@same_as_reference(tolerance=0, routes=["push_pull"])
+@same_as_reference(tolerance=0, routes=["push_pull"], backend="mpi")
 def test_narrow_gradients_are_summed_in_32_bits(run, dtype):
     model, _optimizer = run.start(Assorted(torch.zeros(99, dtype=dtype)))
     model.params[0].backward((60000 + 5000 * torch.rand(99)).to(run.device, dtype))

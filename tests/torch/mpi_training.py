@@ -16,6 +16,7 @@ from bytesched.torch.shipment import Shipment
 
 RANKS = (1, 2, 3, 4)
 several = pytest.mark.mpi(min_size=2)
+encoded = pytest.mark.skipif(torch.cuda.is_available(), reason="counts what CPU ranks send")
 
 
 class Language(nn.Module):
@@ -178,6 +179,7 @@ def under_autocast(run, layer):
 
 
 @several
+@encoded
 def test_rows_narrow_values_and_factors_save_bytes_unless_turned_off(world_size):
     table, layer = lambda: nn.Embedding(4096, 64), lambda: nn.Linear(512, 512)
     assert share_sent(table, looked_up) < 0.05
@@ -197,6 +199,7 @@ def hooked(run, model):
 
 
 @several
+@encoded
 @pytest.mark.parametrize(
     ("loss", "label"),
     [
@@ -233,6 +236,7 @@ def test_layer_that_gets_no_tokens(idle):
 
 
 @several
+@encoded
 def test_ranks_that_round_a_product_differently_stay_identical(monkeypatch):
     def rounds_up(block, *args, **options):
         torch.addmm(block, *args, **options, out=block).mul_(1 + 1e-6)

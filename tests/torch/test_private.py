@@ -1,5 +1,7 @@
 """Each use of PyTorch's private API does what we rely on. A new PyTorch fails here first."""
 
+import importlib
+import inspect
 import weakref
 
 import pytest
@@ -392,3 +394,19 @@ def test_cuts_go_only_where_they_are_safe(dynamo, function, dynamic, expected):
 def test_no_cuts_in_evaluation_or_against_the_scripts_wish(dynamo, context):
     with context():
         assert not cuts(chain, *(nn.Parameter(torch.ones(2, 2)) for _ in range(4)))
+
+
+def test_inductors_graphs_are_told_from_the_scripts():
+    trees = importlib.import_module("torch._inductor.cudagraph_trees")
+    assert _private.inductor_has_graphs()
+    assert ".replay()" in inspect.getsource(trees.CUDAGraphNode.run_graph)
+    assert _private.is_inductor(eval("__import__('sys')._getframe()", vars(trees)))
+    assert not _private.is_inductor(inspect.currentframe())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_stream_address_follows_the_current_stream():
+    index = torch.cuda.current_device()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert _private.stream_address(index) == side.cuda_stream
+    assert _private.stream_address(index) == torch.cuda.current_stream().cuda_stream
