@@ -91,7 +91,12 @@ def main(args: argparse.Namespace) -> int:
 
         used = remote.first_step()
         outcome = procedure.tune(remote, say)
-        _write(args, outcome.best.partition, outcome.best.credit, outcome.best.op)
+        best = outcome.best
+        if best is outcome.defaults and remote.uses_gpu():
+            # A GPU's own sizes are larger than the simulated ones, and it was they that won.
+            _write(args, "auto", "auto", best.op)
+        else:
+            _write(args, best.partition, best.credit, best.op)
         console.print(report.describe_job(outcome.trace, outcome.profile))
         console.print(report.trials_table(outcome.trace.trials))
         console.print(verdict(outcome))
@@ -123,7 +128,7 @@ def verdict(outcome: procedure.Outcome) -> str:
     return "\n".join(lines)
 
 
-def _write(args: argparse.Namespace, partition: int, credit: int, op: str) -> None:
+def _write(args: argparse.Namespace, partition: int | str, credit: int | str, op: str) -> None:
     """The other settings of --config are carried over, since the timings depend on them."""
     values: dict[str, Any] = settings.from_config(args.config) if args.config else {}
     values = {"format": settings.CONFIG_FORMAT, **values}

@@ -21,6 +21,7 @@ from bytesched.comm.progress import Waiters
 from bytesched.comm.staging import Copiers, stage
 from bytesched.comm.transfer import Gather
 from bytesched.errors import UsageError
+from bytesched.settings import Settings
 
 if TYPE_CHECKING:
     from bytesched.comm.job import World
@@ -38,7 +39,7 @@ class Offer(NamedTuple):
 
 
 class Gpus:
-    """`turn`, `serves` and `close` are for any thread, and the rest for the progress thread."""
+    """`start`, `forget` and `awaited` are for the progress thread, and the rest for any."""
 
     def __init__(self, job: World, waiters: Waiters, post: Post) -> None:
         self.obstacle: str | None = None  # a front end's reason against NCCL, given before use
@@ -52,6 +53,17 @@ class Gpus:
         self._undecided: list[DeviceReduction] = []
         self._on_nccl: set[Hashable] = set()
         self._turns: Counter[Hashable] = Counter()
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self._copiers)
+
+    def sizes(self, settings: Settings) -> dict[str, int]:
+        """The partition and credit in effect, where they are NCCL's own."""
+        if self.backend != "nccl" or settings.backend == "mpi":
+            return {}
+        partition_bytes = nccl.partition_bytes(settings)
+        return {"partition": partition_bytes, "credit": self._collectives.credit_bytes}
 
     def serves(self, device: Device) -> bool:
         """Whether NCCL is, or may yet be, set up for `device`."""

@@ -26,6 +26,7 @@ from bytesched.comm.transfer import Reduction, Transfer
 from bytesched.core import CreditTuner, cut
 from bytesched.core.credit import QUEUE_S
 from bytesched.errors import PeerError
+from bytesched.settings import Settings
 
 PARTITION_BYTES = 16 << 20  # unless it is set: a launch costs much more than a message
 GROUP_BYTES = 32 << 20
@@ -53,14 +54,17 @@ def can_run(reduction: Reduction) -> bool:
     return plain and plan.op in ("mean", "sum") and reduction.out.dtype.name in _TYPES
 
 
+def partition_bytes(settings: Settings) -> int:
+    return settings.partition or PARTITION_BYTES
+
+
 def cuts_for(reduction: Reduction, size: int) -> Sequence[int]:
     """Partitions that divide evenly among the ranks, apart from the end of the last."""
     if not reduction.plan.pull:  # the caller relies on who owns what
         return reduction.cuts
     out = reduction.out
     grain = size * max(1, ALIGNMENT_BYTES // out.itemsize)
-    partition_bytes = reduction.settings.partition or PARTITION_BYTES
-    cuts = cut(out.size // grain, grain * out.itemsize, partition_bytes)
+    cuts = cut(out.size // grain, grain * out.itemsize, partition_bytes(reduction.settings))
     return [*(grain * boundary for boundary in cuts[:-1]), out.size]
 
 
@@ -99,7 +103,7 @@ class NcclCollectives:
 
     @property
     def credit_bytes(self) -> int:
-        """As on the link, but links between GPUs can be far faster than its ceiling allows for."""
+        """As on the link, but always two partitions, and up to what far faster links need."""
         wanted = min(MAX_CREDIT_BYTES, int(self.tuner.bytes_per_s * QUEUE_S))
         return self._link.fixed_credit_bytes or max(wanted, MIN_CREDIT_BYTES)
 

@@ -52,6 +52,10 @@ class Slot:
         return self.param.grad_dtype or self.param.dtype
 
     @property
+    def nbytes(self) -> int:
+        return self.param.numel() * self.dtype.itemsize
+
+    @property
     def shipment(self) -> Shipment | None:
         return None if self.bucket is None else self.bucket.shipment
 
@@ -168,35 +172,37 @@ def _split(slots: Sequence[Slot]) -> Split | None:
     return Split(shards[-1].ownership, slots) if shards and len(shards) == len(stepping) else None
 
 
-def _fusion_bytes(total_bytes: int, tensors: int, on_gpu: bool) -> int:
+def _fuse(slots: Sequence[Slot], on_gpu: bool) -> list[list[Slot]]:
+    """Group those of `slots` that are on a GPU, or those that are not."""
+    slots = [slot for slot in slots if wire.is_on_gpu(slot.param) == on_gpu]
+    sizes = [slot.nbytes for slot in slots]
     if on_gpu:  # a copy costs next to nothing there, and each transfer holds up the host
-        return max(MIN_GPU_FUSION_BYTES, min(MAX_GPU_FUSION_BYTES, total_bytes // GPU_BUCKETS))
-    # Many tiny tensors take far longer to compute than to send: fewer messages beat more overlap.
-    wanted_bytes = max(total_bytes // 16, 256 * tensors)
-    return max(MIN_FUSION_BYTES, min(MAX_FUSION_BYTES, wanted_bytes))
-
-
-def build_buckets(slots: Sequence[Slot], owners: int, fast_link: bool) -> list[Bucket]:
-    """Bucket `slots`, which are in order of first use."""
-    sizes = [slot.param.numel() * slot.dtype.itemsize for slot in slots]
-    total_bytes = sum(sizes)
-    on_gpu = any(wire.is_on_gpu(slot.param) for slot in slots)
-    limit_bytes = _fusion_bytes(total_bytes, len(slots), on_gpu)
-    if fast_link and owners == 2:  # an equal share of every bucket would double the messages
-        owners = 1
+        wanted_bytes = sum(sizes) // GPU_BUCKETS
+        limit_bytes = max(MIN_GPU_FUSION_BYTES, min(MAX_GPU_FUSION_BYTES, wanted_bytes))
+    else:  # many tiny tensors take far longer to compute than to send: few messages beat overlap
+        wanted_bytes = max(sum(sizes) // 16, 256 * len(slots))
+        limit_bytes = max(MIN_FUSION_BYTES, min(MAX_FUSION_BYTES, wanted_bytes))
     kinds: list[Hashable] = []
     for slot in slots:
         limit_bytes = min(limit_bytes, slot.members[-1].settings.partition or limit_bytes)
         roles = tuple((member.number, id(slot.param) in member.stepped) for member in slot.members)
         kinds.append((slot.dtype, slot.param.device, slot.seen, roles))
+    return [[slots[index] for index in indices] for indices in fuse(sizes, kinds, limit_bytes)]
+
+
+def build_buckets(slots: Sequence[Slot], owners: int, fast_link: bool) -> list[Bucket]:
+    """Bucket `slots`, which are in order of first use."""
+    total_bytes = sum(slot.nbytes for slot in slots)
+    if fast_link and owners == 2:  # an equal share of every bucket would double the messages
+        owners = 1
+    groups = {group[0]: group for on_gpu in (False, True) for group in _fuse(slots, on_gpu)}
     buckets: list[Bucket] = []
     turn = 0
-    for indices in fuse(sizes, kinds, limit_bytes):
-        settings = slots[indices[0]].members[-1].settings
-        partition_bytes = settings.partition_bytes(total_bytes, fast_link or on_gpu)
-        bucket = Bucket(
-            len(buckets), [slots[i] for i in indices], settings, partition_bytes, owners
-        )
+    for first in filter(groups.__contains__, slots):
+        settings = first.members[-1].settings
+        costly_messages = fast_link or wire.is_on_gpu(first.param)
+        partition_bytes = settings.partition_bytes(total_bytes, costly_messages)
+        bucket = Bucket(len(buckets), groups[first], settings, partition_bytes, owners)
         bucket.turn = turn
         turn += len(bucket.cuts) - 1
         buckets.append(bucket)

@@ -128,6 +128,7 @@ class ScheduledOptimizer(Optimizer):
         waits = {cause: seconds for cause, seconds in waits.items() if seconds}
         shards = self._member.shards
         fast_link = self._session is not None and self._session.layout.fast_link
+        large = fast_link or self._job.gpus.in_use
         return {
             "steps": self._member.steps,
             "overlapped_steps": self._member.overlapped_steps,
@@ -135,8 +136,9 @@ class ScheduledOptimizer(Optimizer):
             "bytes_saved": plain - sent,
             "wait_s": sum(waits.values()),
             "wait_s_by_cause": waits,
-            "partition": settings.partition_bytes(self._member.gradient_bytes(), fast_link),
+            "partition": settings.partition_bytes(self._member.gradient_bytes(), large),
             "credit": link.credit_bytes,
+            **self._job.gpus.sizes(settings),
             "op": settings.op,
             "state_bytes": None if shards is None else shards.nbytes,
         }

@@ -53,6 +53,8 @@ class Pilot:
                 answer = yield from self._run(*details)
             elif verb == "probe":
                 answer = Probe(job).measure()
+            elif verb == "gpu":
+                answer = job.gpus.in_use
             elif verb == "trace":
                 answer = job.timeline.collect() if job.rank == 0 else None
             else:

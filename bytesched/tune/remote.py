@@ -43,6 +43,9 @@ class Remote:
     def probe(self) -> dict[str, Costs]:
         return self._ask("probe")
 
+    def uses_gpu(self) -> bool:
+        return self._ask("gpu")
+
     def trace(self) -> Trace:
         """What was last recorded."""
         return self._ask("trace")

@@ -116,3 +116,17 @@ def test_updates_run_on_the_stream_of_backward_and_other_streams_wait(monkeypatc
         flat(model)
     assert used == {home}
     assert {(reader, home), (follower, home)} <= set(torch_cuda.waits)
+
+
+def test_gradients_travel_in_a_few_large_launches():
+    gc.collect()
+    model = torch.nn.ParameterList(torch.zeros(1 << 16) for _ in range(48))  # 256 KiB each
+    optimizer = ScheduledOptimizer(torch.optim.SGD(model.parameters(), 1.0), model)
+    bytesched.barrier()
+    nccl.launches.clear()
+    sum(weight.sum() * bytesched.rank() for weight in model).backward()
+    optimizer.step()
+    assert flat(model).eq(-1).all()
+    assert sum(map(len, nccl.launches)) == 6
+    stats = optimizer.stats()
+    assert stats["credit"] >= 2 * stats["partition"] == 32 << 20

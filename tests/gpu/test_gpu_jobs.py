@@ -1,10 +1,12 @@
 """Whole jobs on the double: the choice of route, failures, and bytes between hosts."""
 
 import json
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
-from ranks import run_script
+from ranks import BYTESCHED, run_command, run_script
 
 ENV = {"PYTHONPATH": Path(__file__).parent}
 PRELUDE = """
@@ -101,3 +103,24 @@ for array in (mine, cupy.array(mine)):
     assert done.returncode == 0, done.stderr
     crossings = [n for line in done.stdout.splitlines() for n in json.loads(line)]
     assert len(crossings) == 8 and all(0.99 < n < 1.15 for n in crossings), crossings
+
+
+def test_tuning_leaves_a_gpu_its_own_sizes_unless_others_win(tmp_path):
+    source = """
+from bytesched import engine
+weight = engine.Parameter(x)
+optimizer = engine.ScheduledOptimizer(engine.SGD({"weight": weight}, 1.0))
+while True:
+    optimizer.zero_grad()
+    weight.sum().backward()
+    optimizer.step()
+"""
+    (tmp_path / "train.py").write_text(PRELUDE + source)
+    command = [*BYTESCHED, "tune", "-np", 2, sys.executable, "train.py"]
+    done = run_command(command, cwd=tmp_path, env=ENV, timeout=120)
+    assert done.returncode == 0, done.stderr
+    written = tomllib.loads((tmp_path / "bytesched.toml").read_text())
+    defaults_won = "Nothing can be gained" in done.stdout
+    assert [written[name] == "auto" for name in ("partition", "credit")] == [defaults_won] * 2
+    again = [*BYTESCHED, "run", "-np", 1, "--config", "bytesched.toml", sys.executable, "-c", ""]
+    assert run_command(again, cwd=tmp_path).returncode == 0
