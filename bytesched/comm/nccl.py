@@ -30,7 +30,7 @@ from bytesched.settings import Settings
 
 PARTITION_BYTES = 16 << 20  # unless it is set: a launch costs much more than a message
 GROUP_BYTES = 32 << 20
-MIN_CREDIT_BYTES, MAX_CREDIT_BYTES = 32 << 20, 512 << 20
+MAX_CREDIT_BYTES = 512 << 20
 ALIGNMENT_BYTES = 16  # of each rank's share, for NCCL's wide loads
 POLL_S = 1e-4
 
@@ -103,9 +103,9 @@ class NcclCollectives:
 
     @property
     def credit_bytes(self) -> int:
-        """As on the link, but always two partitions, and up to what far faster links need."""
+        """As on the link, but links between GPUs can be far faster than its ceiling allows for."""
         wanted = min(MAX_CREDIT_BYTES, int(self.tuner.bytes_per_s * QUEUE_S))
-        return self._link.fixed_credit_bytes or max(wanted, MIN_CREDIT_BYTES)
+        return self._link.fixed_credit_bytes or max(wanted, self.tuner.credit_bytes)
 
     @property
     def group_bytes(self) -> int:

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from bytesched.torch.shipment import Shipment
 
 MIN_FUSION_BYTES, MAX_FUSION_BYTES = 32 << 10, 512 << 10
-MIN_GPU_FUSION_BYTES, MAX_GPU_FUSION_BYTES = 1 << 20, 32 << 20
-GPU_BUCKETS = 6
+MIN_GPU_FUSION_BYTES, MAX_GPU_FUSION_BYTES = 4 << 20, 32 << 20
+GPU_BUCKETS = 12  # with half as many, priority has nothing left to reorder
 NEVER = 1 << 60
 
 

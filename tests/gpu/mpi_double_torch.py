@@ -127,6 +127,5 @@ def test_gradients_travel_in_a_few_large_launches():
     sum(weight.sum() * bytesched.rank() for weight in model).backward()
     optimizer.step()
     assert flat(model).eq(-1).all()
-    assert sum(map(len, nccl.launches)) == 6
-    stats = optimizer.stats()
-    assert stats["credit"] >= 2 * stats["partition"] == 32 << 20
+    assert sum(map(len, nccl.launches)) == 3
+    assert optimizer.stats()["partition"] == 16 << 20
