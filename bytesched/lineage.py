@@ -53,8 +53,11 @@ def launchers() -> dict[str, Place]:
 
 def _is_worker() -> bool:
     """Whether multiprocessing made this process, also while it still imports the main module."""
-    module = sys.modules.get("multiprocessing.process")
-    return module is not None and module.current_process().name != "MainProcess"
+    if (module := sys.modules.get("multiprocessing.process")) is None:
+        return False
+    process = module.current_process()
+    # A fork server keeps the main process's name, and is marked while it imports.
+    return process.name != "MainProcess" or hasattr(process, "_inheriting")
 
 
 def parent_place() -> Place | None:

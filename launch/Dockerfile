@@ -1,7 +1,7 @@
 # The image for mpijob.yaml. From the root of the checkout:
 #
 #   docker build -f launch/Dockerfile -t bytesched-train .
-FROM python:3.11-slim
+FROM python:3.15-slim
 
 # The MPI operator starts ranks by ssh, with a key that it mounts in /root/.ssh.
 RUN apt-get update \

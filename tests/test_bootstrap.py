@@ -77,6 +77,23 @@ def test_children_know_their_parents_place_and_never_start_mpi(np, expected):
     assert (done.returncode, sorted(done.stdout.splitlines())) == (0, expected), done.stderr
 
 
+@pytest.mark.parametrize("np", [None, 2])
+def test_fork_server_that_imports_the_script_never_starts_mpi(np):
+    source = """
+    import multiprocessing, sys, bytesched
+    RANK = bytesched.rank()
+
+    def look():
+        return RANK, bytesched.rank(), "mpi4py.MPI" in sys.modules
+
+    if __name__ == "__main__":
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
+            assert pool.apply(look) == (RANK, RANK, False)
+    """
+    done = run_script(source, np)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     ("before", "env", "remedy"),
     [

@@ -13,7 +13,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
           cache: pip
       - name: Allow the user namespaces that the multi-host tests need
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import tomli_w
 from rich.console import Console
@@ -20,7 +20,6 @@ from bytesched.errors import ByteschedError
 from bytesched.tune import procedure, units
 from bytesched.tune.remote import Remote
 
-T = TypeVar("T")
 ENDING_S = 60  # for the script's `finally` blocks and threads, unless --grace says otherwise
 
 
@@ -36,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_script_options(parser)
 
 
-def steer(args: argparse.Namespace, plan: Callable[[Remote], T]) -> T:
+def steer[T](args: argparse.Namespace, plan: Callable[[Remote], T]) -> T:
     """Launch the job, call `plan` on another thread, and end the job when that returns.
 
     Raises ByteschedError if the job ends first.

@@ -145,7 +145,7 @@ class Exponents:
         *planes, tail = self._planes(packed, out)
         rest = np.frombuffer(self._decompressor.decompress(tail.data), np.uint8)
         for plane in reversed(planes):
-            wider = _bits(out) if plane is planes[0] else np.empty(out.size, np.uint16)
+            wider: np.ndarray = _bits(out) if plane is planes[0] else np.empty(out.size, np.uint16)
             rest = np.left_shift(rest, 8 * plane.itemsize, wider, dtype=wider.dtype)
             rest |= plane
 

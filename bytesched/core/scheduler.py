@@ -1,14 +1,11 @@
 """The Core: a priority queue behind a credit window."""
 
 import heapq
-from typing import Generic, TypeVar
 
 from bytesched.core.task import ByteTask, Event
 
-T = TypeVar("T", bound=ByteTask)
 
-
-class Core(Generic[T]):
+class Core[T: ByteTask]:
     """Starts the most urgent queued task while the bytes in flight fit the credit.
 
     Nothing overtakes a more urgent task that does not fit yet, and a task larger than the whole

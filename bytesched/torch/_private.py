@@ -12,9 +12,9 @@ import operator
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -137,6 +137,31 @@ def wrap_backward(wrapper: Callable[[Callable[[], Any], Any], Any]) -> None:
     autograd._engine_run_backward = run_backward
 
 
+def before_custom_forward(action: Callable[[Iterable[Any]], None]) -> None:
+    """Call `action` with the arguments of each custom autograd function's `forward`.
+
+    An `apply` that the script keeps bound is native, and a wrapped `forward` would fail Dynamo's
+    checks. So the interpreter reports the call.
+    """
+    monitoring = sys.monitoring
+    ids = (3, 4, 5, 2, 1, 0)  # first those that no kind of tool claims
+    tool = next(each for each in ids if monitoring.get_tool(each) is None)
+    monitoring.use_tool_id(tool, "bytesched")
+
+    @never_compiled
+    def started(*_: Any) -> None:
+        action(sys._getframe(1).f_locals.values())
+
+    @never_compiled
+    def init(context: Any) -> None:  # `apply` makes one just before it calls `forward`
+        with contextlib.suppress(AttributeError):  # it may not be Python code
+            code = context._forward_cls.forward.__code__
+            monitoring.set_local_events(tool, code, monitoring.events.PY_START)
+
+    monitoring.register_callback(tool, monitoring.events.PY_START, started)
+    torch.autograd.function.BackwardCFunction.__init__ = init  # type: ignore[assignment]
+
+
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -253,10 +278,8 @@ def wrap_process_groups(collective: GroupCall, point_to_point: GroupCall) -> Non
 
 # Dynamo: entering compiled code
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def never_compiled(function: Function) -> Function:
+def never_compiled[F: Callable[..., Any]](function: F) -> F:
     """Keep Dynamo out of `function` and all that it calls, at no cost for each call."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -274,6 +297,28 @@ def before_compiled_code(action: Callable[[], None]) -> None:
         return original(callback)
 
     _dynamo.eval_frame._callback_from_stance = callback_from_stance
+
+
+_AHEAD_OF_TIME = """_dynamo.aot_compile:aot_compile_fullgraph _precompile.Capture:__call__
+    _dynamo.aot_compile.AOTCompiledFunction:__call__ _dynamo.aot_compile.AOTCompiledModel:__call__
+    _precompile.PrecompiledModule:__call__"""
+
+
+def before_saved_code(action: Callable[[], None]) -> None:
+    """Call `action` before code is compiled ahead of time, and before such code runs."""
+
+    def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            action()
+            return original(*args, **kwargs)
+
+        return call
+
+    for path, name in (entry.split(":") for entry in _AHEAD_OF_TIME.split()):
+        with contextlib.suppress(AttributeError):  # these are prototypes, which come and go
+            owner = operator.attrgetter(path)(torch)
+            setattr(owner, name, wrapped(getattr(owner, name)))
 
 
 def called_from_compiled_code() -> bool:
@@ -378,14 +423,14 @@ def overlook(mode: TorchFunctionMode, other_class: Callable[[type], type | None]
     guards = _C._dynamo.guards
 
     def tensor_check(value: Tensor, *args: Any) -> Any:
-        size, stride, name, *notes, kind, keys = args
+        size, stride, name, code, stack, kind, *rest = args
         # Inputs keep PyTorch's own check, which explains a recompilation better.
         held = isinstance(value, nn.Parameter) or "._buffers[" in name or name.endswith(".grad")
         if not held or (other := other_class(kind)) is None:
             return None
-        common = (_compiling.root, value, size, stride, name, *notes)
-        plain, swapped = (guards.TENSOR_MATCH(*common, each, keys) for each in (kind, other))
-        return lambda tensor: plain(tensor) or swapped(tensor), *notes
+        common = (_compiling.root, value, size, stride, name, code, stack)
+        plain, swapped = (guards.TENSOR_MATCH(*common, each, *rest) for each in (kind, other))
+        return lambda tensor: plain(tensor) or swapped(tensor), code, stack
 
     def type_check(type_id: int, *notes: Any) -> Any:
         kind = {id(Tensor): Tensor, id(nn.Parameter): nn.Parameter}.get(type_id)

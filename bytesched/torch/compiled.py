@@ -31,6 +31,7 @@ class Gates:
         self._layout, self._settle_all = layout, settle_all
         self.waits_on_entry = not _private.can_gate_graphs()
         _private.before_compiled_code(self._enter)
+        _private.before_saved_code(settle_all)  # it has no gates
         if not self.waits_on_entry:
             _private.gate_graphs(self._compile_frame, self._compile_graph)
             _private.overlook(guard.mode, guard.pending_class)

@@ -201,13 +201,17 @@ def _guarded_new(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
     return _parameter_new(cls, data, *args, **kwargs)
 
 
+def _settle_arguments(values: Iterable[Any]) -> None:
+    if _keepers:
+        with _private.unguarded():
+            for value in values:
+                settle(value.values() if isinstance(value, dict) else [value])
+
+
 def _settling(function: Callable[..., Any]) -> Callable[..., Any]:
     @_private.never_compiled
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _keepers:
-            with _private.unguarded():
-                for value in (*args, *kwargs.values()):
-                    settle(value.values() if isinstance(value, dict) else [value])
+        _settle_arguments((*args, *kwargs.values()))
         return function(*args, **kwargs)
 
     return call
@@ -219,24 +223,18 @@ def _watch_native_calls() -> None:
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         kind.__call__ = _settling(kind.__call__)  # type: ignore[method-assign]
     _private.wrap_nested_tensor(_settling)
-    # Below `Function.apply`, since scripts keep that bound method from before.
-    base: Any = torch.autograd.Function.__base__
-    base.apply = classmethod(_settling(lambda cls, *a, **k: super(base, cls).apply(*a, **k)))
+    _private.before_custom_forward(_settle_arguments)
 
 
-def _replacements() -> list[tuple[type, str, Any, Any]]:
-    """Methods that are ours only while something is pending: class, name, theirs and ours."""
-    methods: list[tuple[type, str, Any, Any]] = [
-        (nn.Module, "__getattr__", _module_getattr, _guarded_getattr),
-        (nn.Parameter, "__new__", _parameter_new, _guarded_new),
-    ]
-    apply = vars(torch.autograd.Function)["apply"]
-    if not isinstance(apply, classmethod):  # from torch 2.14 it is native, and skips its base
-        methods.append((torch.autograd.Function, "apply", apply, classmethod(_settling(apply))))
-    return methods
-
-
-_REPLACEMENTS = _replacements()
+_apply = vars(torch.autograd.Function)["apply"]
+# For a `forward` that the interpreter does not report, as when Dynamo has rewritten it.
+_guarded_apply = _settling(lambda cls, *args, **kwargs: _apply.__get__(None, cls)(*args, **kwargs))
+# Methods that are ours only while something is pending: class, name, theirs and ours.
+_REPLACEMENTS: list[tuple[type, str, Any, Any]] = [
+    (nn.Module, "__getattr__", _module_getattr, _guarded_getattr),
+    (nn.Parameter, "__new__", _parameter_new, _guarded_new),
+    (torch.autograd.Function, "apply", _apply, classmethod(_guarded_apply)),
+]
 
 
 def arm() -> None:

@@ -15,8 +15,9 @@ ADVICE = {
     "optimizer from torch.optim without hooks keeps the overlap",
     "graph": "replaying a CUDA graph waits for the whole exchange; "
     "torch.compile(mode='reduce-overhead') keeps the overlap",
-    "compiled": "compiled code that inspects a weight's type or enters a function mode, such "
-    "as `with torch.device(...)`, makes all compiled code wait on entry; move that out of it",
+    "compiled": "compiled code waits on entry if it is compiled ahead of time, inspects a weight's "
+    "type or enters a function mode, such as `with torch.device(...)`; use torch.compile, and "
+    "move those out of it",
 }
 MIN_STEPS = 10
 MIN_SHARE = 0.1

@@ -101,6 +101,34 @@ def fit(run, optimizer, loss, count=4, settled_after=0):
 # Results
 
 
+def by_aot_compile(function, args, folder):
+    return torch.compile(function, fullgraph=True).aot_compile((args, {}))
+
+
+def by_precompile(function, args, folder):
+    paths = {"artifact_path": str(folder / "code.py"), "cache_path": str(folder / "cache")}
+    with torch.compiler.precompile.capture(function, **paths) as capture:
+        capture(*args)
+    return torch.compiler.precompile.load(*paths.values())
+
+
+@each("make", [by_aot_compile, by_precompile])
+def test_code_compiled_ahead_of_time(make, tmp_path):
+    def evaluate(model, x):
+        return x * model.blocks[0].linear.bias  # one kernel, which no guard sees
+
+    def script(run):
+        model, optimizer = run.start(Net())
+        x, function = run.batch(), evaluate
+        for step in run.train(optimizer, model):
+            with torch.no_grad():
+                if run.scheduled and step == 0:
+                    function = make(evaluate, (model, x), tmp_path)
+                run.note(function(model, x))
+
+    compare(script, ["push_pull"])
+
+
 @each("how", [whole, per_block])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_accumulation_and_clipping(how, when):

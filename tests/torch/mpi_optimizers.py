@@ -299,7 +299,10 @@ def test_changing_the_models_type(run):
 @same_as_reference
 def test_torchscript(run, kind, when):
     def convert(model):
-        return torch.jit.script(model) if kind == "script" else torch.jit.trace(model, run.batch())
+        # Libraries still reach TorchScript, though its public entry points are gone.
+        if kind == "script":
+            return torch.jit._script.script(model)
+        return torch.jit._trace.trace(model, run.batch())
 
     model = run.model(normalised())
     model = convert(model) if when == "before" else model

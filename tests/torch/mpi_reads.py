@@ -39,6 +39,9 @@ class Product(torch.autograd.Function):
         return grad @ weight.T, x.T @ grad
 
 
+apply_product = Product.apply  # bound before anything is wrapped
+
+
 def product(x: torch.Tensor, weights: list[torch.Tensor]) -> torch.Tensor:
     return x @ weights[0]
 
@@ -185,8 +188,11 @@ READS = {
     "thread": lambda t: on_a_thread(lambda: t * 1),
     "func_grad": lambda t: torch.func.grad(lambda w: w.square().sum())(t),
     "jvp": lambda t: torch.func.jvp(torch.sin, (t,), (torch.ones(WIDTH, WIDTH).to(t.device),)),
-    "script": lambda t: torch.jit.script(product)(torch.eye(WIDTH).to(t.device), [t]),
-    "script_method": lambda t: torch.jit.script(Multiplier())(torch.eye(WIDTH).to(t.device), t),
+    "bound_function": lambda t: apply_product(torch.eye(WIDTH).to(t.device), t),
+    "script": lambda t: torch.jit._script.script(product)(torch.eye(WIDTH).to(t.device), [t]),
+    "script_method": lambda t: torch.jit._script.script(Multiplier())(
+        torch.eye(WIDTH).to(t.device), t
+    ),
 }
 
 
@@ -334,11 +340,11 @@ def evaluate_on_a_thread(run, model, optimizer, inner):
 
 def trace(run, model, optimizer, inner):
     x = run.batch()
-    run.note(torch.jit.trace(model, x)(x))
+    run.note(torch.jit._trace.trace(model, x)(x))
 
 
 def script(run, model, optimizer, inner):
-    run.note(torch.jit.script(model)(run.batch()))
+    run.note(torch.jit._script.script(model)(run.batch()))
 
 
 def fork(run, model, optimizer, inner):

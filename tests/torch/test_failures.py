@@ -80,7 +80,8 @@ def test_a_script_with_workers_stays_flat_and_ends_right_after_a_step():
 import gc, threading, psutil
 from torch.utils.data import DataLoader
 
-for batch in DataLoader(range(4), num_workers=2, collate_fn=lambda _: model.bias.sum().item()):
+read = lambda _: model.bias.sum().item()
+for batch in DataLoader(range(4), num_workers=2, collate_fn=read, multiprocessing_context="fork"):
     step()
 small = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
 optimizer = ScheduledOptimizer(torch.optim.SGD(small.parameters()), small)

@@ -79,7 +79,7 @@ def test_plain_context_is_outside_transforms_and_traces():
         return x.sum()
 
     torch.func.grad(function)(torch.ones(2))
-    torch.jit.trace(function, torch.ones(2), check_trace=False)(torch.ones(2))
+    torch.jit._trace.trace(function, torch.ones(2), check_trace=False)(torch.ones(2))
     assert state == 2
 
 
@@ -159,6 +159,18 @@ def test_only_the_outermost_backward_is_wrapped(monkeypatch):
     assert events == [("begin", 1, False), ("hook", True), "after", "end"]
 
 
+def test_arguments_of_a_bound_custom_function_are_seen(monkeypatch):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+    seen, x, apply = [], torch.ones(1), Double.apply
+    restore(monkeypatch, torch.autograd.function.BackwardCFunction, "__init__")
+    _private.before_custom_forward(seen.extend)
+    assert apply(x) == 2 and seen[1] is x
+
+
 def test_hooks_are_counted():
     weight = nn.Parameter(torch.ones(1))
     assert (_private.post_accumulate_hooks(weight), _private.has_tensor_hooks(weight)) == (0, False)
@@ -203,7 +215,7 @@ def sgd():
 def test_script_modules_are_seen():
     seen = weakref.WeakSet()
     _private.on_script_module(seen.add)
-    scripted = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    scripted = torch.jit._script.script(nn.Sequential(nn.BatchNorm1d(2)))
     assert set(scripted.modules()) <= set(seen)
 
 
