@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="measure the published cells and keep the results")
     _names(run, "--sections", SECTIONS, tuple(SECTIONS))
     _names(run, "--models", MODELS, tuple(MODELS))
-    run.add_argument("--resume", action="store_true", help="skip cells that have a result")
+    run.add_argument("--resume", action="store_true", help="skip cells with an undisturbed result")
     run.set_defaults(act=_run_sections)
 
     cell = commands.add_parser("cell", help="measure one cell of your choice")
@@ -91,7 +91,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run_sections(options: argparse.Namespace) -> None:
-    done = results.load(options.results) if options.resume else {}
+    records = results.load(options.results) if options.resume else {}
+    done = {key for key, record in records.items() if not results.is_disturbed(record)}
     cells = [cell for section in options.sections for cell in SECTIONS[section]]
     cells = [cell for cell in cells if cell.model in options.models and cell.key not in done]
     _measure(cells, options.results, options)

@@ -161,7 +161,8 @@ def _summarise(*turns: Turn) -> Record:
     measured = dataclasses.replace(first, times_s=times_s, cpu_s=cpu_s)
     timings, curves = zip(*_gather((measured, losses)), strict=True)
     return {
-        "step_s": statistics.mean(each.step_s for each in timings),
+        # With no network the ranks run apart, and the slowest would set a joint step's pace.
+        "step_s": max(each.step_s for each in timings),
         "fastest_s": statistics.mean(min(each.times_s) for each in timings),
         "cpu_s": max(each.cpu_s for each in timings),
         "step_bytes": round(max(each.step_bytes for each in timings)),

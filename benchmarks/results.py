@@ -14,6 +14,7 @@ from benchmarks.link import ROOT
 
 PATH = ROOT / "benchmarks" / "results.json"
 FORMAT = 1
+MAX_DRIFT = 1.25
 _PACKAGES = {"bytesched", "torch", "transformers", "numpy", "mpi4py", "mpich", "openmpi"}
 
 
@@ -51,6 +52,18 @@ def disagreements(cells: dict[str, Any]) -> list[str]:
         for name, run in record.get("runs", {}).items()
         if not run.get("agrees", True)
     ]
+
+
+def is_disturbed(record: dict[str, Any]) -> bool:
+    """Whether the machine changed speed between the runs that a shaped cell's speed-up rests on."""
+    if not record.get("rate_bps") or "runs" not in record:
+        return False
+    cpu_s = [
+        run["cpu_s"]
+        for name, run in record["runs"].items()
+        if name in ("alone", "ddp", "bytesched")
+    ]
+    return max(cpu_s) > MAX_DRIFT * min(cpu_s)
 
 
 def _setup() -> dict[str, Any]:

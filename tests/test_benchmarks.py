@@ -102,6 +102,14 @@ def test_publishing_replaces_only_the_marked_tables(tmp_path):
     assert page.read_text() == text
 
 
+def test_a_cell_whose_runs_computed_at_different_speeds_is_disturbed():
+    def record(**cpu_s):
+        return {"rate_bps": 1e9, "runs": {name: {"cpu_s": s} for name, s in cpu_s.items()}}
+
+    assert not results.is_disturbed(record(alone=1.0, ddp=1.1, bytesched=1.05, fsdp2=2.0))
+    assert results.is_disturbed(record(alone=1.0, ddp=1.5, bytesched=1.05))
+
+
 def test_results_whose_losses_differ_are_not_published(tmp_path):
     save_suite(tmp_path / "results.json", [1] * 6, agrees=False)
     done = benchmark("publish", "--results", tmp_path / "results.json", "--docs", tmp_path / "docs")
