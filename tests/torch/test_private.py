@@ -212,6 +212,7 @@ def sgd():
     return torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=1.0, momentum=0.5)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_script_modules_are_seen():
     seen = weakref.WeakSet()
     _private.on_script_module(seen.add)
