@@ -113,7 +113,7 @@ SUITE = [
     Cell("vgg16", 2.7, secondary=_PEERS, trial_steps=1),
 ]
 # Where the link sets the pace, steps hardly vary, and one is enough to choose a bucket size by.
-_CLOSE = {"turns": 4, "steps": 4}  # For contenders that differ by less than the machine drifts.
+_CLOSE = {"turns": 6, "steps": 4}  # For contenders that differ by less than the machine drifts.
 GRID = [
     Cell(cell.model, load, **effort)
     for cell in SUITE

@@ -55,15 +55,12 @@ def disagreements(cells: dict[str, Any]) -> list[str]:
 
 
 def is_disturbed(record: dict[str, Any]) -> bool:
-    """Whether the machine changed speed between the runs that a shaped cell's speed-up rests on."""
-    if not record.get("rate_bps") or "runs" not in record:
+    """Whether the machine may have changed speed between the runs of a shaped cell's speed-up."""
+    if not record.get("rate_bps"):
         return False
-    cpu_s = [
-        run["cpu_s"]
-        for name, run in record["runs"].items()
-        if name in ("alone", "ddp", "bytesched")
-    ]
-    return max(cpu_s) > MAX_DRIFT * min(cpu_s)
+    runs = record["runs"]
+    cpu_s = [runs[name].get("cpu_s") for name in ("alone", "ddp", "bytesched") if name in runs]
+    return None in cpu_s or max(cpu_s) > MAX_DRIFT * min(cpu_s)
 
 
 def _setup() -> dict[str, Any]:

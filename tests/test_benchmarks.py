@@ -108,6 +108,7 @@ def test_a_cell_whose_runs_computed_at_different_speeds_is_disturbed():
 
     assert not results.is_disturbed(record(alone=1.0, ddp=1.1, bytesched=1.05, fsdp2=2.0))
     assert results.is_disturbed(record(alone=1.0, ddp=1.5, bytesched=1.05))
+    assert results.is_disturbed({"rate_bps": 1e9, "runs": {"alone": {}, "ddp": {}}})
 
 
 def test_results_whose_losses_differ_are_not_published(tmp_path):
