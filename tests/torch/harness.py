@@ -45,6 +45,10 @@ def mlp(width=WIDTH):
     return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
+def normalised():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Tanh(), mlp())
+
+
 def snapshot(value):
     if isinstance(value, torch.Tensor):
         return value.detach().to_dense().resolve_conj().to("cpu", copy=True)
