@@ -14,6 +14,7 @@ OWNER_VARIABLE = "_BYTESCHED_RANK_PID"  # the process that is the rank, as its c
 # Set under `bytesched run`, where one rank's exit ends the job: "FD INODE" of its keeper's pipe.
 KEPT_VARIABLE = "_BYTESCHED_KEPT"
 JOINED, SERVING, LEFT = "J", "S", "L"  # SERVING: its script has ended, and it waits for its peers
+FAILING = "F"  # said before it exits, since a peer that its exit breaks may be gone sooner
 
 
 class Place(NamedTuple):

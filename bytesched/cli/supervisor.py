@@ -18,7 +18,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from bytesched.cli.keeper import CONTACT_VARIABLE, Channel, shell_status
-from bytesched.lineage import JOINED, KEPT_VARIABLE, LEFT, SERVING
+from bytesched.lineage import FAILING, JOINED, KEPT_VARIABLE, LEFT, SERVING
 
 START_TIMEOUT_S = 120  # for every host to report
 LAST_WORDS_S = 1.0  # after a failure, for the other ranks to print their own
@@ -43,6 +43,7 @@ class Supervisor:
         self._signals: list[int] = []
         self._status: int | None = None  # set by whatever first ends the job early
         self._verdict = ""
+        self._first_to_fail: int | None = None  # of the ranks that could say so
         self._end_at = math.inf
         self._saving_until = 0.0
         self._deserted_at = math.inf
@@ -122,6 +123,8 @@ class Supervisor:
         for message in messages or ():
             if channel in self._keepers:
                 self._keepers[channel].update(message)
+                if message.get("notice") == FAILING and self._first_to_fail is None:
+                    self._first_to_fail = self._keepers[channel]["rank"]
                 if "status" in message:
                     self._rank_ended(self._keepers[channel])
             elif isinstance(message, dict) and message.get("token") == self._token:
@@ -148,7 +151,8 @@ class Supervisor:
         how = f"exited with status {returncode}"
         if returncode < 0:
             how = f"was ended by signal {-returncode} ({signal.strsignal(-returncode)})"
-        if -returncode in ROOT_CAUSES and self._status == 1:  # which is what such a peer gives
+        is_cause = -returncode in ROOT_CAUSES or rank["rank"] == self._first_to_fail
+        if is_cause and self._status == 1:  # which is what a peer that it broke gives
             self._status = None
         wait_s = max(LAST_WORDS_S, self._saving_until - time.monotonic())
         verdict = f"rank {rank['rank']} on {rank['host']} {how}"

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from bytesched import exits, signals
 from bytesched.errors import ByteschedError
+from bytesched.lineage import FAILING, tell_keeper
 
 GRACE_S = 1.5  # for the training thread to raise a failure itself, with its own traceback
 
@@ -67,6 +68,7 @@ class Ending:
             traceback.print_exception(error)
 
     def _abort(self, status: int) -> NoReturn:
+        tell_keeper(FAILING)
         if isinstance(sys.stderr, io.StringIO):  # as under torch.distributed's excepthook
             print(sys.stderr.getvalue(), end="", file=sys.__stderr__, flush=True)
         for stream in (sys.stdout, sys.stderr):

@@ -161,3 +161,24 @@ def test_grace_bounds_the_wait_for_a_rank_that_never_ends():
         job.wait_for("ready", 2)
         job.signal(signal.SIGTERM)
         assert finish_promptly(job).returncode == 128 + signal.SIGTERM
+
+
+def test_the_rank_that_failed_first_gives_the_status_though_it_is_slow_to_die():
+    source = """
+    import os, sys, time, bytesched
+    rank, leave = bytesched.rank(), os._exit
+    bytesched.barrier()
+    if rank == 1:
+        def slowly(status):
+            open(sys.argv[0] + ".dying", "w").close()
+            time.sleep(0.5)
+            leave(status)
+        os._exit = slowly
+        sys.exit(3)
+    while not os.path.exists(sys.argv[0] + ".dying"):
+        time.sleep(0.01)
+    time.sleep(0.2)
+    raise ConnectionError
+    """
+    done = run_script(source, 2)
+    assert done.returncode == 3 and "rank 1 on" in done.stderr, done.stderr
