@@ -82,6 +82,8 @@ class Job:
                     run["losses"], runs[names[0]]["losses"], alone["losses"]
                 )
             _say(_describe(name, run, runs.get("ddp")))
+        if results.has_drifted(runs):  # or it would set the later cells' rates wrongly too
+            del self._alone_by_loop[cell.loop]
         return {
             "rate_bps": cell.rate_bps,
             "bucket_mb": cell.bucket_mb,

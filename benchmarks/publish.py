@@ -13,6 +13,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from benchmarks.plan import CONTENDERS, GRID, MODELS, SECTIONS, SUITE, Cell
+from benchmarks.results import is_disturbed
 
 Records = dict[str, Any]
 Row = dict[str, str]
@@ -83,7 +84,7 @@ def _comparison(measured: list[tuple[Cell, Any]]) -> str:
                 "No network, s": f"{alone['step_s']:.3f}",
                 "Tuned DDP, s (bucket)": f"{ddp['step_s']:.3f} ({record['bucket_mb']:g} MB)",
                 "bytesched, s": f"{ours['step_s']:.3f}",
-                "Speed-up": f"**{_speedup(record):.2f}x**",
+                "Speed-up": f"**{_speedup(record):.2f}x**" + " †" * is_disturbed(record),
                 "Limit, s": f"{ours['limit_s']:.3f}",
                 "MB sent, DDP / bytesched": sent if cell.netlab else "",
                 "Steps": _steps(ours),

@@ -55,10 +55,12 @@ def disagreements(cells: dict[str, Any]) -> list[str]:
 
 
 def is_disturbed(record: dict[str, Any]) -> bool:
-    """Whether the machine may have changed speed between the runs of a shaped cell's speed-up."""
-    if not record.get("rate_bps"):
-        return False
-    runs = record["runs"]
+    """Whether the cell is a shaped one, whose load and speed-up a drift has put in doubt."""
+    return bool(record.get("rate_bps")) and has_drifted(record["runs"])
+
+
+def has_drifted(runs: dict[str, Any]) -> bool:
+    """Whether the machine may have changed speed between these runs."""
     cpu_s = [runs[name].get("cpu_s") for name in ("alone", "ddp", "bytesched") if name in runs]
     return None in cpu_s or max(cpu_s) > MAX_DRIFT * min(cpu_s)
 
