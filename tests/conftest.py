@@ -1,6 +1,6 @@
 """Runs `mpi_*.py` modules on real ranks. ranks.py says how to write one.
 
-The outer pytest starts a job for each module and rank count, in which every rank runs an inner
+The outer pytest starts a job for each `JOB` and rank count, in which every rank runs an inner
 pytest. Ranks leave their reports as files, one for each test, and the outer pytest replays them.
 """
 
@@ -27,6 +27,12 @@ def is_mpi_module(node):
 
 def timeout_s(item):
     return getattr(item.module, "TIMEOUT_S", 60)
+
+
+def job_of(item):
+    """Equal for tests that run in one job."""
+    name, env = getattr(item.module, "JOB", item.path), getattr(item.module, "ENV", {})
+    return name, item.callspec.params["world_size"], env
 
 
 def pytest_generate_tests(metafunc):
@@ -103,32 +109,27 @@ class Outer:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         if item not in self.reports:
             rest = item.session.items[item.session.items.index(item) :]
-            self.run_job(
-                [i for i in rest if i.path == item.path and self.size(i) == self.size(item)]
-            )
+            self.run_job([i for i in rest if is_mpi_module(i) and job_of(i) == job_of(item)])
         for report in self.reports[item]:
             item.ihook.pytest_runtest_logreport(report=report)
         item.session._setupstate.teardown_exact(nextitem)  # what earlier tests kept for this one
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
-    @staticmethod
-    def size(item):
-        return item.callspec.params["world_size"]
-
     def run_job(self, items):
         """Run the tests, as far as the first that ends the job."""
-        size = self.size(items[0])
+        _, size, env = job_of(items[0])
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "chosen").write_text(json.dumps([item.nodeid for item in items]))
             argv = [*BYTESCHED, "run", "-np", size, "--tag-output", sys.executable, "-m", "pytest"]
             argv += ["--with-mpi", "-qq", "--no-summary", "--capture=tee-sys", "-pno:cacheprovider"]
             argv += [f"--rootdir={self.config.rootpath}", f"--tb={self.config.option.tbstyle}"]
-            env = {**getattr(items[0].module, "ENV", {}), REPORTS_VARIABLE: folder}
+            argv += dict.fromkeys(item.path for item in items)
+            env = {**env, REPORTS_VARIABLE: folder}
             try:
-                deadline = STARTUP_S + timeout_s(items[0]) * len(items)
-                done = run_command([*argv, items[0].path], env=env, timeout=deadline)
+                deadline = STARTUP_S + sum(map(timeout_s, items))
+                done = run_command(argv, env=env, timeout=deadline)
                 status, output = done.returncode, done.stdout + done.stderr
             except pytest.fail.Exception as error:
                 status, output = 1, str(error)

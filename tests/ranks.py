@@ -7,6 +7,7 @@ Many cases in one job
         RANKS = (2, 3)                  # default: (2,)
         TIMEOUT_S = 60                  # for each test; this is the default
         ENV = {"NAME": "value"}         # optional, for the ranks
+        JOB = "torch"                   # optional: modules with one JOB and ENV share their ranks
 
         @pytest.mark.mpi(min_size=3)    # optional
         def test_sum(world_size):       # the argument is optional too

@@ -1,7 +1,7 @@
 """The manual stays true: its Python runs, its links lead somewhere, and it names everything.
 
-A page's `python` blocks run in order, as one script, on two ranks, after PRELUDE. A block that is
-fenced as `python fragment` is only parsed.
+A page's `python` blocks run in order, on two ranks, after PRELUDE, in a namespace of their own. A
+block that is fenced as `python fragment` is only parsed.
 """
 
 import ast
@@ -50,10 +50,14 @@ def each_page(pages):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
-@each_page([page for page in PAGES if blocks(page, "python") and page.name not in RUN_ELSEWHERE])
-def test_snippets_run(page, tmp_path):
-    calls = [f"exec(compile({code!r}, {str(page)!r}, 'exec'))" for code in blocks(page, "python")]
-    done = run_script("\n".join([PRELUDE, *calls]), 2, cwd=tmp_path, timeout=120)
+def test_snippets_run(tmp_path):
+    lines = []
+    for page in PAGES:
+        if page.name not in RUN_ELSEWHERE and (codes := blocks(page, "python")):
+            lines += [f"exec({PRELUDE!r}, names := {{}})"]
+            lines += [f"exec(compile({code!r}, {str(page)!r}, 'exec'), names)" for code in codes]
+    assert lines
+    done = run_script("\n".join(lines), 2, cwd=tmp_path, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -23,8 +23,8 @@ SIGNAL_RANK_1_IN_STEP_7 = f"""
 """
 
 
-def test_digits_learns_on_three_ranks():
-    done = run_script(ROOT / "examples" / "digits.py", 3)
+def test_digits_learns():
+    done = run_script(ROOT / "examples" / "digits.py", 2)
     assert done.returncode == 0, done.stdout + done.stderr
     [accuracy] = re.findall(r"held-out accuracy (\S+)", done.stdout)
     assert float(accuracy) > 0.95

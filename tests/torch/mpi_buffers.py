@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 RANKS = (3,)
+JOB = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

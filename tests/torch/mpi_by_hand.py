@@ -6,6 +6,7 @@ from harness import WIDTH, outcome, same_as_reference, sgd
 from torch import nn
 
 RANKS = (3,)
+JOB = "torch"
 
 
 def set_by_hand(run, model, ranks=(0, 1, 2), sparse=False):

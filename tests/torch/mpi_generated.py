@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import bytesched
 
 RANKS = (3,)
+JOB = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore")
 FIRST_SEED, SCRIPTS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SCRIPTS", 60))
 SYMBOLS = 520  # with a width of 64, large enough for rows, factors and the tied split

@@ -6,6 +6,7 @@ from harness import WIDTH, each, mlp, same_as_reference, sgd
 from torch import nn
 
 RANKS = (3,)
+JOB = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 

@@ -15,6 +15,7 @@ from bytesched import UsageError
 from bytesched.torch import ScheduledOptimizer
 
 RANKS = (3,)
+JOB = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -242,8 +243,8 @@ def test_two_optimizers_in_a_gan(run, style):
 def test_step_during_a_backward_pass_is_refused():
     def script(run):
         model, optimizer = run.start()
-        model[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
-        with pytest.raises(UsageError, match="during a backward pass"):
+        hook = model[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        with hook, pytest.raises(UsageError, match="during a backward pass"):
             run.loss(model).backward()
 
     outcome(script)

@@ -22,6 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import bytesched
 
 RANKS = (3,)
+JOB = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore")
 Pair = collections.namedtuple("Pair", "first second")
 

@@ -21,6 +21,7 @@ from bytesched.torch import ScheduledOptimizer
 from bytesched.torch.shard_state import ELEMENT_WISE
 
 RANKS = (2, 3)
+JOB = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHARDED = {"routes": ["push_pull"], "shard_optimizer": True}
 sharded = same_as_reference(**SHARDED)

@@ -12,9 +12,11 @@ from torch import nn
 
 import bytesched
 from bytesched.torch import DistributedDataParallel, ScheduledOptimizer, habits
+from bytesched.torch.session import session
 from bytesched.torch.shipment import Shipment
 
 RANKS = (1, 2, 3, 4)
+JOB = "torch"
 several = pytest.mark.mpi(min_size=2)
 encoded = pytest.mark.skipif(torch.cuda.is_available(), reason="counts what CPU ranks send")
 
@@ -107,7 +109,9 @@ def test_next_forward_pass_starts_before_the_last_gradient_arrives(monkeypatch):
 
 
 @several
-def test_a_costly_habit_is_named_once_and_counted(capsys):
+def test_a_costly_habit_is_named_once_and_counted(capsys, monkeypatch):
+    monkeypatch.setattr(session().habits, "_told", set())
+
     def script(run):
         model, optimizer = run.start()
         for _ in range(3 * habits.MIN_STEPS):

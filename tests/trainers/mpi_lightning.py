@@ -17,6 +17,7 @@ import bytesched
 from bytesched.torch.lightning import ScheduledStrategy
 from bytesched.torch.session import session
 
+JOB = "trainers"
 ROWS, BATCH, WIDTH = 48, 4, 32
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -209,7 +210,7 @@ def test_the_model_is_an_ordinary_one_after_a_fit(tmp_path):
     if bytesched.rank() == 0:
         model.loss(next(iter(loader()))).backward()
         trainer.optimizers[0].step()
-    nn.parallel.DistributedDataParallel(model)
+    nn.parallel.DistributedDataParallel(model.to(bytesched.device()))  # a fit ends on the CPU
     [metrics] = trainer.validate(model, loader(), verbose=False)
     assert metrics["val_loss"] > 0
 

@@ -11,6 +11,7 @@ import bytesched
 from bytesched.torch.session import session
 from bytesched.torch.transformers import Seq2SeqTrainer, Trainer
 
+JOB = "trainers"
 ROWS, SYMBOLS = 48, 64
 pytestmark = pytest.mark.filterwarnings("ignore")
 transformers.logging.set_verbosity_error()
