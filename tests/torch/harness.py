@@ -181,7 +181,11 @@ def outcome(script, wrap=ScheduledOptimizer, dtype=torch.float64, **settings):
     run = Run(wrap, settings)
     with default_dtype(dtype):
         script(run)
-        return run.outcome()
+        seen = run.outcome()
+    # A parameter's hook that holds `run` would keep them alive, and later tests would then wait
+    # for their gradients where they should overlap.
+    run.optimizers.clear()
+    return seen
 
 
 def compare(script, routes=ROUTES, *, tolerance=1e-10, late=1, dtype=torch.float64, **settings):
