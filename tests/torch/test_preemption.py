@@ -113,13 +113,17 @@ hook = model[2].weight.register_hook(send)  # in a backward pass
 step()
 hook.remove()
 step()
-hook = optimizer.register_step_pre_hook(send)  # in a step
+late = lambda *_: time.sleep(0.3 * rank) or send()
+hook = optimizer.register_step_pre_hook(late)  # in a step, with rank 0 a whole step ahead
 step()
 hook.remove()
 step()
-if rank == 1:  # on one rank alone, and while that is behind
-    threading.Timer(0.01, send).start()
-for _ in range(4):
+step()  # by now the handler has run; a signal that came sooner would merge with the last
+timer = threading.Timer(0.01, send if rank == 1 else int)  # on one rank alone, which is behind
+timer.start()
+step()
+timer.join()
+for _ in range(2):
     step()
 signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
 step()
