@@ -146,9 +146,9 @@ def measure(options: argparse.Namespace) -> None:
         if dist.get_rank() == 0:
             print(line, flush=True)
 
-    def mean(seconds: float) -> float:
-        dist.all_reduce(total := torch.tensor(seconds))
-        return total.item() / RANKS
+    def slowest(seconds: float) -> float:
+        dist.all_reduce(most := torch.tensor(seconds), dist.ReduceOp.MAX)
+        return most.item()
 
     def train(bucket_mb: int | None, warmup: int, steps: int) -> Run:
         gc.collect()
@@ -156,21 +156,21 @@ def measure(options: argparse.Namespace) -> None:
         return run
 
     alone = Training("alone", workload, model := workload.model(), loop, None)
-    alone_s = mean(timing.time_steps(alone.step, warmup=DDP_WARMUP, steps=Cell.warmup).step_s)
+    alone_s = slowest(timing.time_steps(alone.step, warmup=DDP_WARMUP, steps=Cell.warmup).step_s)
     rate_bps = link.rate_for_load(options.load, gradient_bytes(model), RANKS, alone_s)
     say(f"no network   {alone_s:.3f} s; the others at {rate_bps / 1e6:.0f}mbit")
     if dist.get_rank() == 0:
         link.set_rate(rate_bps)
 
     trial_s = {
-        size: mean(min(train(size, DDP_WARMUP, Cell.trial_steps).timing().times_s))
+        size: slowest(min(train(size, DDP_WARMUP, Cell.trial_steps).timing().times_s))
         for size in BUCKETS_MB
     }
     say("DDP's buckets: " + ", ".join(f"{mb} MB {s:.3f} s" for mb, s in trial_s.items()))
     # As many batches as ours, since Lightning's shuffle depends on their number.
     theirs = train(min(trial_s, key=trial_s.__getitem__), Cell.warmup, options.steps)
     ours = train(None, Cell.warmup, options.steps)
-    theirs_s, ours_s = mean(theirs.timing().step_s), mean(ours.timing().step_s)
+    theirs_s, ours_s = slowest(theirs.timing().step_s), slowest(ours.timing().step_s)
     say(f"tuned DDP    {theirs_s:.3f} s")
     say(f"bytesched    {ours_s:.3f} s  {theirs_s / ours_s:.2f}x tuned DDP's speed\n{ours.stats[0]}")
     dist.destroy_process_group()

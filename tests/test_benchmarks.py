@@ -76,18 +76,21 @@ def test_losses_that_are_not_numbers_never_agree():
     assert not results.losses_agree([1.0, float("nan")], [1.0, 0.9], [1.0, 0.8])
 
 
-def save_suite(path, step_s, agrees=True):
+def save_suite(path, step_s, agrees=True, disturbed=None):
     for cell, seconds in zip(SUITE, step_s, strict=True):
         run = {"step_s": 2.0, "step_bytes": 4e7, "limit_s": 0.5, "steps": 10, "warmup": 5}
+        run["cpu_s"] = 0.4
         runs = dict.fromkeys(("alone", *cell.contenders, *cell.secondary), run)
         runs["bytesched"] = run | {"step_s": seconds, "agrees": agrees}
+        if cell.model == disturbed:
+            runs["alone"] = run | {"cpu_s": 0.8}
         results.save(path, cell.key, {"rate_bps": 3e8, "bucket_mb": 5, "runs": runs})
 
 
 def test_publishing_replaces_only_the_marked_tables(tmp_path):
     page = tmp_path / "benchmarks.md"
     page.write_text("Before\n<!-- results: headline -->\nSTALE\n<!-- end of results -->\nAfter\n")
-    save_suite(tmp_path / "results.json", [2, 2, 2, 0.5, 0.5, 0.5])
+    save_suite(tmp_path / "results.json", [2, 2, 2, 0.5, 0.5, 0.5], disturbed="bert")
     records = results.load(tmp_path / "results.json")
 
     publish(records, tmp_path)
@@ -96,6 +99,7 @@ def test_publishing_replaces_only_the_marked_tables(tmp_path):
     assert (before, after) == ("Before", "After")
     assert "**2.00x**" in headline
     assert any(row.startswith("| VGG-16 |") and "**4.00x**" in row for row in rest)
+    assert {row.split(" | ")[0] for row in rest if "†" in row} == {"| BERT"}
     assert (tmp_path / "img" / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 
     publish(records, tmp_path)
@@ -108,7 +112,7 @@ def test_a_cell_whose_runs_computed_at_different_speeds_is_disturbed():
 
     assert not results.is_disturbed(record(alone=1.0, ddp=1.1, bytesched=1.05, fsdp2=2.0))
     assert results.is_disturbed(record(alone=1.0, ddp=1.5, bytesched=1.05))
-    assert results.is_disturbed({"rate_bps": 1e9, "runs": {"alone": {}, "ddp": {}}})
+    assert not results.is_disturbed(record(alone=1.0, ddp=1.5) | {"rate_bps": None})
 
 
 def test_results_whose_losses_differ_are_not_published(tmp_path):
