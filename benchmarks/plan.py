@@ -123,7 +123,10 @@ GRID = [
 SECTIONS = {
     "suite": SUITE,
     "grid": [cell for cell in GRID if cell.key not in {shared.key for shared in SUITE}],
-    "four-hosts": [dataclasses.replace(cell, ranks=4, warmup=2, steps=3, turns=1) for cell in GRID],
+    "four-hosts": [
+        dataclasses.replace(cell, ranks=4, warmup=3, steps=3, turns=min(cell.turns, 2))
+        for cell in GRID
+    ],
     "loops": [
         *(Cell("gpt2", 1, loop=loop) for loop in ("clip", "stock-clip", "scaler")),
         Cell("resnet50", 1, loop="clip"),
