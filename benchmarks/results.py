@@ -61,8 +61,8 @@ def is_disturbed(record: dict[str, Any]) -> bool:
 
 def has_drifted(runs: dict[str, Any]) -> bool:
     """Whether the machine may have changed speed between these runs."""
-    cpu_s = [runs[name].get("cpu_s") for name in ("alone", "ddp", "bytesched") if name in runs]
-    return None in cpu_s or max(cpu_s) > MAX_DRIFT * min(cpu_s)
+    cpu_s = [runs[name]["cpu_s"] for name in ("alone", "ddp", "bytesched") if name in runs]
+    return max(cpu_s) > MAX_DRIFT * min(cpu_s)
 
 
 def _setup() -> dict[str, Any]:
